@@ -1,0 +1,1 @@
+"""memtrace: a heap checker for unmodified Linux programs."""

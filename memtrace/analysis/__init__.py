@@ -1,0 +1,1 @@
+"""Verdicts from events and memory. Nothing here makes a system call."""

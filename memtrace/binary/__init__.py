@@ -1,0 +1,1 @@
+"""Program files: ELF, unwind rules, symbols and instructions."""

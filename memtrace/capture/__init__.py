@@ -1,0 +1,1 @@
+"""Sources of events: probes, guard and gate."""

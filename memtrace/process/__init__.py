@@ -1,0 +1,1 @@
+"""Running processes: launch, ptrace, mappings and memory."""

@@ -1,0 +1,1 @@
+"""The saved report, and a module per format that reads nothing else."""

@@ -1,0 +1,1 @@
+"""Joins a source, the traced processes and the analyses into a report."""
