@@ -18,7 +18,6 @@ import os
 import pwd
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -26,6 +25,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from signal import SIGINT, SIGKILL
 
 import pytest
 
@@ -227,13 +227,13 @@ class Child:
                     stdin.write(input.encode())
         return self.wait(timeout)
 
-    def stop(self, number=signal.SIGINT, timeout=TIMEOUT):
+    def stop(self, number=SIGINT, timeout=TIMEOUT):
         self.signal(number)
         return self.wait(timeout)
 
     def close(self):
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
+            os.killpg(self.pid, SIGKILL)
         with self._process:
             pass
 
