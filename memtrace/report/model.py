@@ -176,3 +176,5 @@ class Report(Struct, kw_only=True):
     timeline: Timeline = field(default_factory=Timeline)
     directory: str = ""  # where memtrace ran, for relative paths
     excerpts: dict[str, dict[int, str]] = {}  # source text by file and line
+    repository: str = ""  # the root of the git checkout around `directory`, or `directory`
+    fail_on: list[str] | None = None  # the kinds that changed the exit status; None is all
