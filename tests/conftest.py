@@ -2,8 +2,7 @@
 
 import os
 import re
-import shutil
-import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import harness
@@ -49,10 +48,9 @@ def pytest_configure(config):
     for name, (what, _) in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: needs {what}")
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the folder
-        folder = tempfile.mkdtemp(prefix="memtrace-tests-")
-        Path(folder).chmod(0o755)
-        os.environ[harness.SESSION_VARIABLE] = folder
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+        stack = ExitStack()
+        stack.enter_context(harness.session())
+        config.add_cleanup(stack.close)
 
 
 def pytest_runtest_setup(item):

@@ -51,6 +51,18 @@ def need(program):
     return path or lacking(f"the program {program}")
 
 
+@contextlib.contextmanager
+def session():
+    """Holds the folder for everything that is built or written, and leaves nothing behind."""
+    with tempfile.TemporaryDirectory(prefix="memtrace-", ignore_cleanup_errors=True) as folder:
+        Path(folder).chmod(0o755)
+        os.environ[SESSION_VARIABLE] = folder
+        try:
+            yield
+        finally:
+            end_children()
+
+
 def new_folder():
     """An empty folder that, unlike pytest's tmp_path, the ordinary user can write to."""
     folder = Path(tempfile.mkdtemp(dir=os.environ[SESSION_VARIABLE]))

@@ -1,0 +1,1 @@
+"""Speed and size, measured beside peers in one run. A module's `measure()` yields its rows."""
