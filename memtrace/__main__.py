@@ -1,0 +1,3 @@
+from memtrace.cli.main import main
+
+main()

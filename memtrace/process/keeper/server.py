@@ -1,0 +1,232 @@
+"""The keeper's loop, and the requests that memtrace can make of it."""
+
+import math
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from memtrace.errors import MemtraceError
+from memtrace.process import procfs, ptrace
+from memtrace.process.keeper.messages import Channel, Reply, ThreadState, Waiting
+from memtrace.process.keeper.privileged import repeat_exec_untraced
+from memtrace.process.keeper.spawn import Command, Spawned, spawn
+from memtrace.process.keeper.stops import Process, Stops
+
+_BRAKE_INTERVAL = 0.005
+_SAME_SIGNAL_WITHIN = 0.5
+
+
+class Server:
+    def __init__(self, channel: Channel, patience: float, overloaded: Callable[[], bool] | None):
+        self._channel = channel
+        self._stops = Stops(channel.send, patience)
+        self._overloaded = overloaded
+        self._memtrace = os.getppid()
+        self._program: int | None = None
+        self._memtrace_is_stopped = False
+        self._wakeups = -1
+
+    def run(self) -> None:
+        """Serve until memtrace is gone. Exiting then detaches every thread without waking it."""
+        try:
+            while True:
+                self._wait(self._next_deadline() - time.monotonic(), for_requests=True)
+                self._release_overdue()
+                self._brake()
+                self._mirror_job_control()
+        except EOFError:
+            self._stops.reader_is_away = True
+            for pid in list(self._stops.processes):
+                self.resume(pid)
+            self.release(*self._stops.held)
+            while self._stops.serve_one():
+                pass
+
+    # Requests.
+
+    def launch(self, command: Command) -> Spawned:
+        spawned = spawn(command)
+        self._program = spawned.pid
+        self._stops.add(spawned.pid, spawned.pid)
+        self._stand_apart()
+        return spawned
+
+    def attach(self, pid: int) -> None:
+        self._stand_apart()
+        seen: set[int] = set()
+        # Threads that a seized thread starts are traced by themselves; look again for the rest.
+        while fresh := set(procfs.threads(pid)) - seen:
+            seen |= fresh
+            for thread in fresh:
+                self._seize(pid, thread)
+        if pid not in self._stops.processes:
+            raise MemtraceError(f"process {pid} has exited")
+
+    def is_traced(self, pid: int) -> bool:
+        return pid in self._stops.processes
+
+    def release(self, *threads: int) -> None:
+        for thread in threads:
+            self._stops.release(thread)
+
+    def expect_start_up_hold(self, pid: int) -> None:
+        with suppress(ProcessLookupError):
+            self._stops.expect_start_up_hold(pid)
+
+    def pause(self, pid: int, seconds: float) -> list[ThreadState] | None:
+        process = self._stop_all(pid, seconds)
+        with suppress(ProcessLookupError):
+            if process:
+                return [thread.state() for thread in process.threads.values()]
+        self.resume(pid)
+        return None
+
+    def resume(self, pid: int) -> bool:
+        process = self._stops.processes.get(pid)
+        if process is None or process.paused_until is None:
+            return False
+        process.paused_until = None
+        for thread in process.threads.values():
+            self._stops.resume_if_free(thread)
+        return True
+
+    def call(self, pid: int, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            if process := self._stop_all(pid, seconds):
+                return function(list(process.threads), *arguments)
+            raise TimeoutError if self.is_traced(pid) else ProcessLookupError
+        finally:
+            self.resume(pid)
+
+    def let_go(self, pid: int, repeat_exec: bool) -> None:
+        if process := self._stop_all(pid, 1.0):
+            for thread in process.threads:
+                with suppress(ProcessLookupError):
+                    (repeat_exec_untraced if repeat_exec else ptrace.detach)(thread)
+            self._stops.forget(process)
+            if pid == self._program:  # still our child, whose status memtrace waits for
+                self._stops.add(pid, pid)
+        self.resume(pid)
+
+    def forward_signal(self, number: int) -> None:
+        """A signal that went to the whole process group has reached the program already."""
+        if process := self._stops.processes.get(self._program or 0):
+            if time.monotonic() - process.signalled_at.get(number, -math.inf) > _SAME_SIGNAL_WITHIN:
+                os.kill(process.pid, number)
+
+    # The loop.
+
+    def _stand_apart(self) -> None:
+        """Leave the terminal's signals, and hold nobody's pipes open."""
+        if self._wakeups >= 0:
+            return
+        os.setsid()
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
+            signal.signal(number, signal.SIG_IGN)
+        null = os.open(os.devnull, os.O_RDWR)
+        for standard in range(3):
+            os.dup2(null, standard)
+        os.closerange(3, self._channel.fileno())
+        os.closerange(self._channel.fileno() + 1, 1 << 30)
+        self._wakeups, wake = os.pipe2(os.O_NONBLOCK)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        os.write(wake, b"!")  # for the stops that came before the handler
+
+    def _seize(self, pid: int, thread: int) -> None:
+        try:
+            ptrace.seize(thread)
+        except ProcessLookupError:
+            return
+        except PermissionError:
+            status = procfs.status(thread)
+            tracer = int(status.get("TracerPid", os.getpid()))
+            if tracer == os.getpid() or "VmSize" not in status:
+                return
+            if tracer:
+                name = procfs.status(tracer).get("Name", "")
+                reason = f"process {tracer} ({name}) is tracing it; end that tracer first"
+            else:
+                reason = "ptrace is not permitted; run memtrace as root or with CAP_SYS_PTRACE"
+            raise MemtraceError(f"cannot attach to process {pid}: {reason}") from None
+        self._stops.add(pid, thread)
+
+    def _wait(self, seconds: float, for_requests: bool) -> None:
+        poller = select.poll()
+        wanted = select.POLLIN * for_requests | select.POLLOUT * bool(self._channel.unsent)
+        poller.register(self._channel, wanted)
+        if self._wakeups >= 0:
+            poller.register(self._wakeups, select.POLLIN)
+        ready = dict(poller.poll(max(0, min(seconds, 3600)) * 1000))
+        if self._wakeups in ready:
+            os.read(self._wakeups, 4096)
+        while self._stops.serve_one():
+            pass
+        self._channel.flush()
+        if for_requests and ready.get(self._channel.fileno(), 0) & ~select.POLLOUT:
+            for name, arguments, wants_reply in self._channel.receive():
+                self._stops.reader_is_away = False
+                self._serve(name, arguments, wants_reply)
+
+    def _serve(self, name: str, arguments: tuple[Any, ...], wants_reply: bool) -> None:
+        try:
+            reply = Reply(getattr(self, name)(*arguments))
+        except Exception as error:
+            reply = Reply(None, error)
+        if wants_reply:
+            self._channel.send(reply)
+
+    def _stop_all(self, pid: int, seconds: float) -> Process | None:
+        process = self._stops.processes.get(pid)
+        if process is None:
+            return None
+        process.paused_until = deadline = time.monotonic() + seconds
+        for thread in process.threads.values():
+            if thread.stop == "running":
+                with suppress(ProcessLookupError):
+                    ptrace.interrupt(thread.id)
+        while self._stops.processes.get(pid) is process and process.exiting is None:
+            if all(thread.stop != "running" for thread in process.threads.values()):
+                return process
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            self._wait(left, for_requests=False)
+        return None
+
+    def _next_deadline(self) -> float:
+        pauses = (process.paused_until or math.inf for process in self._stops.processes.values())
+        brake = time.monotonic() + _BRAKE_INTERVAL if self._overloaded else math.inf
+        return min(brake, math.inf, *pauses, *self._stops.held.values())
+
+    def _release_overdue(self) -> None:
+        now = time.monotonic()
+        if overdue := [thread for thread, deadline in self._stops.held.items() if deadline <= now]:
+            self._stops.reader_is_away = True
+            self.release(*overdue)
+        for pid, process in self._stops.processes.items():
+            if (process.paused_until or math.inf) <= now:
+                self.resume(pid)
+
+    def _brake(self) -> None:
+        """Stop the busy threads that block the hold signal, before they fill the ring."""
+        if not self._overloaded or not self._overloaded():
+            return
+        for thread in self._stops.threads.values():
+            free = thread.stop == "running" and thread.id not in self._stops.held
+            if free and procfs.status(thread.id).get("State", "").startswith("R"):
+                with suppress(ProcessLookupError):
+                    ptrace.interrupt(thread.id)
+                    self._channel.send(Waiting(thread.process.pid, self._stops.hold(thread.id)))
+
+    def _mirror_job_control(self) -> None:
+        """The shell watches memtrace, so memtrace stops and continues with the program."""
+        program = self._stops.processes.get(self._program or 0)
+        stopped = program is not None and program.job_stopped
+        if stopped != self._memtrace_is_stopped and os.getppid() == self._memtrace:
+            self._memtrace_is_stopped = stopped
+            os.kill(self._memtrace, signal.SIGSTOP if stopped else signal.SIGCONT)

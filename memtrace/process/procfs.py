@@ -1,0 +1,94 @@
+"""What /proc says about a process. A process that is gone has no threads and no status."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from memtrace.process.x86_64 import Syscall
+
+_CONTENDED_LOCK = ["0x80", "0x2"]  # FUTEX_WAIT_PRIVATE on a lock word, as an arena's waiter does
+_ENOUGH_CPU_NS = 1_000_000
+
+
+def text(raw: bytes) -> str:
+    return raw.decode(errors="backslashreplace")
+
+
+def read(pid: int, name: str) -> bytes:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    except OSError:
+        return b""
+
+
+def threads(pid: int) -> list[int]:
+    try:
+        return [int(entry.name) for entry in os.scandir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
+
+
+def status(thread: int) -> dict[str, str]:
+    lines = (line.partition(":") for line in text(read(thread, "status")).split("\n"))
+    return {key: value.strip() for key, _, value in lines if key}
+
+
+def live_thread(pid: int) -> int | None:
+    """A thread that still has the address space: the main thread may exit before the others."""
+    if "VmSize" in status(pid):
+        return pid
+    return next((thread for thread in threads(pid) if "VmSize" in status(thread)), None)
+
+
+def children(pid: int) -> list[int]:
+    return [
+        int(child) for each in threads(pid) for child in read(pid, f"task/{each}/children").split()
+    ]
+
+
+def program(thread: int) -> str:
+    with suppress(OSError):
+        return text(os.readlink(b"/proc/%d/exe" % thread)).removesuffix(" (deleted)")
+    return ""
+
+
+def arguments(thread: int) -> list[str]:
+    return text(read(thread, "cmdline")).removesuffix("\0").split("\0")
+
+
+def auxiliary_vector(thread: int) -> dict[int, int]:
+    words = memoryview(read(thread, "auxv")).cast("Q")
+    return dict(zip(words[::2], words[1::2], strict=False))
+
+
+def own_environment() -> dict[bytes, bytes]:
+    """The environment that memtrace was given; Python and memtrace both add to os.environ."""
+    entries = (entry.partition(b"=") for entry in read(os.getpid(), "environ").split(b"\0"))
+    return {name: value for name, _, value in entries if name}
+
+
+def wait_for_calls_in_flight(pid: int, seconds: float) -> None:
+    """Wait until each thread has left any allocator call that it is in right now.
+
+    A thread has if it sleeps on anything but a lock, or has run for longer than a call takes.
+    """
+
+    def cpu_time(thread: int) -> int:
+        return int((read(pid, f"task/{thread}/schedstat").split() or [0])[0])
+
+    def may_be_inside(thread: int, cpu_before: int) -> bool:
+        call = text(read(pid, f"task/{thread}/syscall")).split()
+        if not call or cpu_time(thread) - cpu_before > _ENOUGH_CPU_NS:
+            return False
+        if status(thread).get("State", "Z")[0] not in "SZ":
+            return True
+        return call[0] == str(Syscall.FUTEX) and call[2:4] == _CONTENDED_LOCK
+
+    unsure = {thread: cpu_time(thread) for thread in threads(pid)}
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        unsure = {thread: cpu for thread, cpu in unsure.items() if may_be_inside(thread, cpu)}
+        if not unsure:
+            return
+        time.sleep(0.002)
