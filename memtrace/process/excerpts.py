@@ -18,12 +18,11 @@ if TYPE_CHECKING:
 CONTEXT_LINES = 2
 LARGEST_SOURCE = 16 << 20
 LONGEST_LINE = 200
-MOST_FINDINGS = 1000
 
 
 class _Reader(NamedTuple):
     user: User | None
-    root: str | int  # a descriptor keeps an attached process's root after it is gone
+    root: int | None  # a descriptor keeps an attached process's root after it is gone
 
 
 class Sources:
@@ -45,7 +44,7 @@ class Sources:
     def add_to(self, report: Report, user: User | None) -> Report:
         from msgspec.structs import replace
 
-        readers = list(self._readers.values()) or [_Reader(user, "/")]
+        readers = list(self._readers.values()) or [_Reader(user, None)]
         excerpts = dict(report.excerpts)
         for file, numbers in _wanted_lines(report).items():
             path = os.path.normpath(Path(report.directory, file))
@@ -56,13 +55,14 @@ class Sources:
 
 
 def _wanted_lines(report: Report) -> dict[str, set[int]]:
-    from memtrace.report.frames import headline, stacks_of
+    from memtrace.report.frames import stacks_of, telling_lines
 
     wanted = defaultdict(set)
-    for finding in report.findings[:MOST_FINDINGS]:
+    for finding in report.findings:
         for stack in (*stacks_of(finding), *(each.stack for each in finding.dependents)):
-            if (frame := headline(stack)) and frame.file and frame.line:
-                wanted[frame.file].add(frame.line)
+            for frame in telling_lines(stack):
+                if frame.file and frame.line:
+                    wanted[frame.file].add(frame.line)
     return wanted
 
 
@@ -82,9 +82,8 @@ def _read(path: str, reader: _Reader) -> bytes | None:
     with suppress(OSError, ValueError), ExitStack() as stack:
         if reader.user:
             stack.enter_context(reader.user.acting())
-        place = reader.root
-        if isinstance(place, str):
-            stack.callback(os.close, place := os.open(place, flags))
+        if (place := reader.root) is None:
+            stack.callback(os.close, place := os.open("/", flags))
         for part in Path(path).parts[1:]:
             stack.callback(os.close, place := os.open(part, flags, dir_fd=place))
         # Judged before it is opened, since opening a device or a pipe has effects.

@@ -99,6 +99,7 @@ class Finding(Struct, kw_only=True):
     block_size: int | None = None
     offset: int | None = None  # from the block's start; negative before it
     access: Literal["read", "write"] | None = None
+    at_access: bool = False  # `detected` is the bad access itself, not the check that came upon it
     region: Region | None = None  # what an invalid free pointed at
     thread: int | None = None
     time: float | None = None  # seconds since tracing began
@@ -178,3 +179,7 @@ class Report(Struct, kw_only=True):
     excerpts: dict[str, dict[int, str]] = {}  # source text by file and line
     repository: str = ""  # the root of the git checkout around `directory`, or `directory`
     fail_on: list[str] | None = None  # the kinds that changed the exit status; None is all
+    debug_packages: dict[str, str] = {}  # by module, where a finding lacks source lines
+
+    def source_line(self, frame: Frame) -> str | None:
+        return self.excerpts.get(frame.file or "", {}).get(frame.line or 0)

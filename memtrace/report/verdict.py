@@ -34,7 +34,7 @@ def failures(report: Report) -> list[Finding]:
 
 def verdict(report: Report) -> str:
     """Says "no problems" only of a complete check, and names what the mode cannot see."""
-    tally = Counter((finding.probable, finding.kind) for finding in report.findings)
+    tally = Counter((finding.probable, str(finding.kind)) for finding in report.findings)
     found = [
         counted(tally[probable, kind], adjective + info.title, adjective + info.plural)
         for probable, adjective in ((False, ""), (True, "probable "))

@@ -5,7 +5,6 @@ The program is launched before anything heavy is imported, so most imports here 
 
 from __future__ import annotations
 
-import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,10 +51,11 @@ class Output:
         self._user = user
         outputs = [*self.paths.values(), *filter(None, [self.gen_suppressions])]
         if self.suppression_files:
-            from memtrace.analysis.suppressions import Suppressions, read
+            from memtrace.analysis.suppressions import Suppressions
+            from memtrace.report.supp import read_all
 
             with self._as_user():
-                entries = [entry for name in self.suppression_files for entry in read(Path(name))]
+                entries = read_all(self.suppression_files)
             self._suppressions = Suppressions(entries)
         with self._as_user():
             files.require_distinct([*self.suppression_files, *filter(None, [self.log])], outputs)
@@ -90,6 +90,7 @@ class Output:
         """A copy of the report as the user is to see it: suppressed, ranked, with its source."""
         from msgspec.structs import replace
 
+        from memtrace.process.debug_packages import debug_packages
         from memtrace.report.verdict import ranked
 
         if self._suppressions:
@@ -98,6 +99,7 @@ class Output:
             report,
             findings=ranked(report.findings),
             fail_on=self.fail_on,
+            debug_packages=debug_packages(report),
             directory=report.directory or _directory(),
         )
         return self._sources.add_to(report, self._user)
@@ -127,9 +129,9 @@ class Output:
             for name, path in self.paths.items()
         ]
         if self.gen_suppressions:
-            from memtrace.report import valgrind
+            from memtrace.report import supp
 
-            written.append(self._write_file(self.gen_suppressions, valgrind.render(report)))
+            written.append(self._write_file(self.gen_suppressions, supp.render(report)))
         return all(written)
 
     def _write_file(self, name: str, data: bytes) -> bool:
@@ -147,6 +149,6 @@ class Output:
 
 def _directory() -> str:
     try:
-        return os.getcwdb().decode(errors="backslashreplace")
+        return bytes(Path.cwd()).decode(errors="backslashreplace")
     except FileNotFoundError:
         return ""

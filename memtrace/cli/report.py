@@ -1,0 +1,41 @@
+"""`memtrace report`: a saved report in any format."""
+
+from pathlib import Path
+
+import click
+
+from memtrace.cli.output import gen_suppressions_option, suppressions_option, verbose_option
+from memtrace.report import files, formats, json, supp, text
+from memtrace.tracer.messages import Messages
+
+
+@click.command("report")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--format", "name", type=click.Choice(list(formats.FORMATS)), help="Default: text.")
+@click.option("-o", "--output", "path", default="-", metavar="FILE", help="Default: stdout.")
+@suppressions_option
+@gen_suppressions_option
+@verbose_option
+def command(
+    file: Path,
+    name: str | None,
+    path: str,
+    suppression_files: tuple[str, ...],
+    gen_suppressions: str | None,
+    verbose: bool,
+) -> int:
+    """Print a report that --json saved, or convert it."""
+    files.require_distinct([str(file), *suppression_files], [path, gen_suppressions or "-"])
+    report = json.load(file)
+    if suppression_files:
+        from memtrace.analysis.suppressions import Suppressions
+
+        report = Suppressions(supp.read_all(suppression_files)).apply(report)
+    if name in (None, "text"):
+        colour = path == "-" and Messages(1).colour
+        files.write(path, text.layout(report, verbose, colour).encode())
+    else:
+        files.write(path, formats.render(name, report))
+    if gen_suppressions:
+        files.write(gen_suppressions, supp.render(report))
+    return 0

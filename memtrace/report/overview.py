@@ -1,0 +1,60 @@
+"""What is said of the run as a whole, in every format that people read."""
+
+import heapq
+from collections.abc import Iterator
+
+from memtrace.report import frames
+from memtrace.report.model import Report, Site
+from memtrace.report.wording import counted, size
+
+
+def totals(report: Report) -> Iterator[str]:
+    summary = report.summary
+    if summary.allocations or not any(finding.kind == "fd-leak" for finding in report.findings):
+        estimated = f"Estimated from a sample every {size(summary.sample_bytes or 0)}: "
+        blocks = f" in {counted(summary.live_count, 'block')}" if summary.live_count else ""
+        yield (
+            f"{estimated if summary.sample_bytes else ''}"
+            f"{counted(summary.allocations, 'allocation')}, {counted(summary.frees, 'free')}; "
+            f"peak {size(summary.peak_bytes)}; live {size(summary.live_bytes)}{blocks}"
+        )
+    allocators = {name: None for process in report.processes for name in process.allocators}
+    processes = counted(len(report.processes), "process", "processes")
+    yield f"Traced {', '.join(allocators) or 'the program'} with the {report.source}" + (
+        f", in {processes}" if len(report.processes) > 1 else ""
+    )
+    if summary.lost_events:
+        yield f"Lost {counted(summary.lost_events, 'event')}"
+    if (growth := summary.process_growth_per_hour) is not None:
+        explained = size(summary.explained_growth_per_hour or 0)
+        yield f"Process memory grows by {size(growth)} an hour; the sites explain {explained}"
+    if summary.system_leaks:
+        yield (
+            f"System programs lost {size(summary.system_leak_bytes)} in "
+            f"{counted(summary.system_leaks, 'block')}: no findings without --all-children"
+        )
+
+
+def largest_sites(report: Report, most: int) -> tuple[str, list[tuple[int, Site]]]:
+    """A title, and the sites with their bytes: live ones, or those of the peak if little is."""
+    summary = report.summary
+    at_peak = (
+        report.mode != "sample"
+        and summary.live_bytes * 2 < summary.peak_bytes
+        and any(site.peak_bytes for site in report.sites)
+    )
+    held = ((site.peak_bytes if at_peak else site.live_bytes, site) for site in report.sites)
+    largest = heapq.nlargest(most, (pair for pair in held if pair[0]), key=lambda pair: pair[0])
+    return "Most memory at the peak" if at_peak else "Most live memory", largest
+
+
+def trend(site: Site) -> str:
+    rate = site.growth_per_hour
+    shown = rate and site.verdict in ("growing", "too-early", "lost")
+    return (site.verdict or "") + (f" {'+' * (rate > 0)}{size(rate)}/h" if rate and shown else "")
+
+
+def site_name(site: Site, directory: str) -> str:
+    """The allocating line, and the library call that it made if that is not the allocator."""
+    frame = frames.headline(site.stack)
+    return frames.describe(frame, directory) + frames.through(site.stack, frame)
