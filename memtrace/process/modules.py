@@ -1,0 +1,156 @@
+"""The ELF files that a process has loaded, and where."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import suppress
+from operator import attrgetter
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from memtrace.binary.elf import PF_X, ElfFile
+from memtrace.binary.paths import open_below, reopen_regular
+from memtrace.process.mappings import Mapping, read_mapped_paths
+
+_PAGE = 4096
+_DELETED = " (deleted)"
+_RECENT_FILES = 128
+
+
+class Module(NamedTuple):
+    elf: ElfFile
+    bias: int  # an address in the process, less the same address in the file
+    start: int
+    end: int
+
+
+class ElfFiles:
+    """Opens the file behind a mapping once per run, however many processes map it.
+
+    A file stays open while anything refers to it, and a few more for the next process. As long as
+    it is open, no other file can take its inode.
+    """
+
+    def __init__(self) -> None:
+        self._open: WeakValueDictionary[object, ElfFile] = WeakValueDictionary()
+        self._recent: dict[object, ElfFile] = {}
+
+    def open(self, thread: int, mapping: Mapping, path: bytes) -> ElfFile | None:
+        try:
+            if mapping.path == "[vdso]":
+                return self._vdso(thread, mapping)
+            descriptor = _open_mapped(thread, mapping, path)
+        except OSError:
+            return None
+        status = os.fstat(descriptor)
+        # A program that is copied over an older one keeps that one's inode.
+        key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        if elf := self._open.get(key):
+            os.close(descriptor)
+        else:
+            elf = ElfFile(descriptor, mapping.path.removesuffix(_DELETED), f"/proc/{thread}/root")
+        return self._keep(key, elf)
+
+    def _vdso(self, thread: int, mapping: Mapping) -> ElfFile:
+        memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
+        try:
+            image = os.pread(memory, mapping.end - mapping.start, mapping.start)
+        finally:
+            os.close(memory)
+        if not (elf := self._open.get(image)):
+            descriptor = os.memfd_create("vdso")
+            os.write(descriptor, image)
+            elf = ElfFile(descriptor, mapping.path)
+        return self._keep(image, elf)
+
+    def _keep(self, key: object, elf: ElfFile) -> ElfFile:
+        self._recent.pop(key, None)
+        self._open[key] = self._recent[key] = elf
+        if len(self._recent) > _RECENT_FILES:
+            del self._recent[next(iter(self._recent))]
+        return elf
+
+
+def _open_mapped(thread: int, mapping: Mapping, path: bytes) -> int:
+    # /proc/TID is there for every thread, though unlisted, and unlike task/TID has map_files.
+    folder = f"/proc/{thread}"
+    with suppress(OSError):  # takes CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE
+        link = f"{folder}/map_files/{mapping.start:x}-{mapping.end:x}"
+        return _checked(reopen_regular(os.open(link, os.O_PATH)), mapping)
+    with suppress(OSError):  # reaches a deleted program
+        return _checked(reopen_regular(os.open(f"{folder}/exe", os.O_PATH)), mapping)
+    with suppress(OSError):
+        return _checked(open_below(f"{folder}/root", path), mapping)
+    # After chroot, paths are still shown from our own root.
+    return _checked(open_below("/", path), mapping)
+
+
+def _checked(descriptor: int, mapping: Mapping) -> int:
+    # Devices are not compared: on overlayfs and btrfs, stat and maps give different ones.
+    if os.fstat(descriptor).st_ino != mapping.inode:
+        os.close(descriptor)
+        raise OSError("another file has taken the name")
+    return descriptor
+
+
+class ModuleMap:
+    def __init__(self, files: ElfFiles) -> None:
+        self._files = files
+        self._modules: list[Module] = []
+        self._by_mapping: dict[tuple[int, ...], Module | None] = {}
+        self.unreadable: set[str] = set()  # files with code that could not be opened
+
+    def __iter__(self) -> Iterator[Module]:
+        return iter(self._modules)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    @property
+    def is_x86_64(self) -> bool:
+        return all(module.elf.is_x86_64 for module in self._modules)
+
+    def copy(self) -> "ModuleMap":
+        twin = ModuleMap(self._files)
+        twin._modules, twin._by_mapping = self._modules, self._by_mapping
+        twin.unreadable = set(self.unreadable)
+        return twin
+
+    def find(self, address: int) -> Module | None:
+        after = bisect_right(self._modules, address, key=attrgetter("start"))
+        return (
+            self._modules[after - 1] if after and address < self._modules[after - 1].end else None
+        )
+
+    def refresh(self, pid: int, thread: int | None = None) -> list[Module]:
+        """Reads the layout again, unless the process is gone. Returns the new modules."""
+        thread, mappings = read_mapped_paths(pid, thread)
+        if not mappings:
+            return []
+        by_mapping = {}
+        for mapping, path in mappings:
+            if "x" in mapping.permissions and (mapping.inode or mapping.path == "[vdso]"):
+                key = mapping.start, mapping.offset, mapping.device, mapping.inode
+                if key in self._by_mapping:
+                    by_mapping[key] = self._by_mapping[key]
+                elif elf := self._files.open(thread, mapping, path):
+                    by_mapping[key] = _locate(elf, mapping)
+                elif mapping.inode and "p" in mapping.permissions:
+                    self.unreadable.add(mapping.path)
+        known = set(self._modules)
+        self._by_mapping = by_mapping
+        self._modules = sorted(filter(None, set(by_mapping.values())), key=attrgetter("start"))
+        return [module for module in self._modules if module not in known]
+
+
+def _locate(elf: ElfFile, code: Mapping) -> Module | None:
+    if elf.is_elf and not elf.is_x86_64:
+        return Module(elf, code.start, code.start, code.end)
+    for load in elf.loads:
+        first = load.offset & -_PAGE
+        if load.flags & PF_X and first <= code.offset < load.offset + load.file_size:
+            bias = code.start - code.offset + load.offset - load.address
+            start = min(segment.address for segment in elf.loads) & -_PAGE
+            end = max(segment.address + segment.memory_size for segment in elf.loads)
+            return Module(elf, bias, bias + start, bias + (end + _PAGE - 1 & -_PAGE))
+    return None
