@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from memtrace.cli.output import gen_suppressions_option, suppressions_option, verbose_option
-from memtrace.report import files, formats, json, supp, text
+from memtrace.report import files, folded, formats, json, supp, text
 from memtrace.tracer.messages import Messages
 
 
@@ -13,6 +13,12 @@ from memtrace.tracer.messages import Messages
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--format", "name", type=click.Choice(list(formats.FORMATS)), help="Default: text.")
 @click.option("-o", "--output", "path", default="-", metavar="FILE", help="Default: stdout.")
+@click.option(
+    "--weight",
+    type=click.Choice(list(formats.WEIGHTS)),
+    default="live",
+    help="What folded stacks count. Default: live bytes.",
+)
 @suppressions_option
 @gen_suppressions_option
 @verbose_option
@@ -20,6 +26,7 @@ def command(
     file: Path,
     name: str | None,
     path: str,
+    weight: str,
     suppression_files: tuple[str, ...],
     gen_suppressions: str | None,
     verbose: bool,
@@ -34,6 +41,8 @@ def command(
     if name in (None, "text"):
         colour = path == "-" and Messages(1).colour
         files.write(path, text.layout(report, verbose, colour).encode())
+    elif name == "folded":
+        files.write(path, folded.render(report, weight))
     else:
         files.write(path, formats.render(name, report))
     if gen_suppressions:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from memtrace.report import frames
 from memtrace.report.kinds import KINDS
-from memtrace.report.model import Finding, Holder, Report, Stack
+from memtrace.report.model import Dependent, Finding, Holder, Report, Stack
 from memtrace.report.wording import clipped, counted, duration, size
 
 _OPERATORS = {"_Znw": "new", "_Zna": "new[]", "_Zdl": "delete", "_Zda": "delete[]"}
@@ -146,6 +146,17 @@ def labelled_stacks(finding: Finding) -> list[tuple[str, Stack]]:
     if detected == "noticed":
         pairs.append(pairs.pop(0))
     return [(label, stack) for label, stack in pairs if stack]
+
+
+def dependents_by_line(finding: Finding) -> list[Dependent]:
+    """Largest first. The nodes of a tree come from one line by many stacks."""
+    lines: dict[str, Dependent] = {}
+    for each in finding.dependents:
+        line = frames.describe(frames.headline(each.stack), "")
+        total = lines.setdefault(line, Dependent(0, 0, each.stack))
+        total.count += each.count
+        total.bytes += each.bytes
+    return sorted(lines.values(), key=lambda total: -total.bytes)
 
 
 def facts(finding: Finding, directory: str, verbose: bool = False) -> Iterator[str]:

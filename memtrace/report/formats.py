@@ -15,6 +15,13 @@ FORMATS = {
     "pprof": "a pprof heap profile",
     "folded": "folded stacks",
 }
+# What a flame graph can show, and the field of a site that holds it.
+WEIGHTS = {
+    "live": "live_bytes",
+    "peak": "peak_bytes",
+    "leaked": "leaked_bytes",
+    "allocations": "allocations",
+}
 
 
 def render(name: str, report: "Report") -> bytes:

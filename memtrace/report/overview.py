@@ -35,14 +35,18 @@ def totals(report: Report) -> Iterator[str]:
         )
 
 
-def largest_sites(report: Report, most: int) -> tuple[str, list[tuple[int, Site]]]:
-    """A title, and the sites with their bytes: live ones, or those of the peak if little is."""
-    summary = report.summary
-    at_peak = (
-        report.mode != "sample"
-        and summary.live_bytes * 2 < summary.peak_bytes
+def peak_tells_more(report: Report) -> bool:
+    """A program that has cleaned up has little live memory to show."""
+    return (
+        report.mode not in ("sample", "attach", "inject")
+        and report.summary.live_bytes * 2 < report.summary.peak_bytes
         and any(site.peak_bytes for site in report.sites)
     )
+
+
+def largest_sites(report: Report, most: int) -> tuple[str, list[tuple[int, Site]]]:
+    """A title, and the sites with their bytes."""
+    at_peak = peak_tells_more(report)
     held = ((site.peak_bytes if at_peak else site.live_bytes, site) for site in report.sites)
     largest = heapq.nlargest(most, (pair for pair in held if pair[0]), key=lambda pair: pair[0])
     return "Most memory at the peak" if at_peak else "Most live memory", largest

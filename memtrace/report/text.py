@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from memtrace.report import explain, frames, overview
 from memtrace.report.model import Finding, Frame, Report, Site, Stack
-from memtrace.report.verdict import fails, verdict
+from memtrace.report.verdict import fails, standalone, verdict
 from memtrace.report.wording import clipped, counted, printable, size
 
 SCREEN_LINES = 48
@@ -55,7 +55,7 @@ class Page:
         yield from self._remarks("incomplete", report.gaps, YELLOW)
 
     def findings(self, room: int) -> Iterator[Line]:
-        waiting = self._standalone_findings()
+        waiting = self.report.findings if self.verbose else standalone(self.report.findings)
         for position, finding in enumerate(waiting):
             lines = [Line(), *self.finding(finding)]
             reserved = min(len(waiting) - position - 1, MOST_HEADINGS + 2)
@@ -66,7 +66,7 @@ class Page:
             yield from lines
 
     def finding(self, finding: Finding) -> Iterator[Line]:
-        yield Line(self._heading(finding), RED if fails(finding, self.report) else YELLOW)
+        yield Line(self.heading(finding), RED if fails(finding, self.report) else YELLOW)
         yield Line(f"  {explain.sentence(finding)}")
         for label, stack in explain.labelled_stacks(finding):
             yield from self._stack(label, stack)
@@ -89,19 +89,7 @@ class Page:
         for held, site in sites:
             yield from self._site(held, site)
 
-    def _standalone_findings(self) -> list[Finding]:
-        """All but the indirect leaks that are shown under their root."""
-        findings = self.report.findings
-        if self.verbose:
-            return findings
-        hanging = {each.stack for finding in findings for each in finding.dependents}
-        return [
-            finding
-            for finding in findings
-            if finding.kind != "indirect-leak" or finding.stacks.allocated not in hanging
-        ]
-
-    def _heading(self, finding: Finding) -> str:
+    def heading(self, finding: Finding) -> str:
         if len(self.report.processes) > 1 or self.verbose:
             return explain.brief(finding, self.directory)
         return explain.heading(finding, self.directory)
@@ -112,7 +100,7 @@ class Page:
             held = explain.amount(finding.kind, finding.count, finding.bytes)
             if hanging := sum(each.bytes for each in finding.dependents):
                 held += f", holding {size(hanging)} more"
-            yield Line(f"{self._heading(finding)}: {held}", BOLD)
+            yield Line(f"{self.heading(finding)}: {held}", BOLD)
         hidden = len(findings) - MOST_HEADINGS
         more = f"... and {hidden:,} more. " if hidden > 0 else ""
         yield Line(f"{more}--verbose explains every finding.", DIM)
@@ -154,20 +142,16 @@ class Page:
         return " < ".join(steps)
 
     def _dependents(self, finding: Finding) -> Iterator[Line]:
-        # The nodes of a tree come from one line by many stacks.
-        lines: dict[str, tuple[int, int, Frame | None]] = {}
-        for each in finding.dependents:
+        dependents = explain.dependents_by_line(finding)
+        shown = dependents if self.verbose else dependents[:MOST_DEPENDENTS]
+        for each in shown:
             frame = frames.headline(each.stack)
-            name = frames.describe(frame, self.directory)
-            count, total, _ = lines.get(name, (0, 0, None))
-            lines[name] = count + each.count, total + each.bytes, frame
-        most = None if self.verbose else MOST_DEPENDENTS
-        for name, (count, total, frame) in sorted(lines.items(), key=lambda i: -i[1][1])[:most]:
-            yield Line(f"  lost with it: {explain.amount('leak', count, total)} from {name}")
+            held = explain.amount("leak", each.count, each.bytes)
+            yield Line(f"  lost with it: {held} from {frames.describe(frame, self.directory)}")
             if frame != frames.headline(finding.stacks.allocated):
                 yield from self._source(frame)
-        if most and len(lines) > most:
-            yield Line(f"  lost with it: blocks from {counted(len(lines) - most, 'other line')}")
+        if hidden := len(dependents) - len(shown):
+            yield Line(f"  lost with it: blocks from {counted(hidden, 'other line')}")
 
     def _site(self, held: int, site: Site) -> Iterator[Line]:
         error = "" if site.error_bytes is None else f" ± {size(site.error_bytes):<12}"

@@ -20,6 +20,12 @@ def ranked(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=rank)
 
 
+def standalone(findings: list[Finding]) -> list[Finding]:
+    """All but the indirect leaks that are shown under their root."""
+    hanging = {each.stack for finding in findings for each in finding.dependents}
+    return [f for f in findings if f.kind != "indirect-leak" or f.stacks.allocated not in hanging]
+
+
 def total_bytes(finding: Finding) -> int:
     return finding.bytes + sum(dependent.bytes for dependent in finding.dependents)
 
