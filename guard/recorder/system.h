@@ -36,7 +36,7 @@ HOT u64 ticks(void) {
 
 /* Without the fence, the processor may read the counter before earlier loads have finished. */
 HOT u64 ordered_ticks(void) {
-    __builtin_ia32_lfence();
+    __asm__ volatile("lfence" : : : "memory");
     return ticks();
 }
 
