@@ -39,11 +39,11 @@ class _Globs:
     def __init__(self) -> None:
         self._exact: dict[str, int] = defaultdict(int)
         self._wild: dict[str, int] = defaultdict(int)
-        self._compile = cache(lambda glob: re.compile(fnmatch.translate(glob.replace("[", "[[]"))))
+        self._compile = cache(lambda glob: re.compile(fnmatch.translate(glob)))
         self.bits = cache(self._bits)
 
     def add(self, glob: str, bit: int) -> None:
-        (self._wild if "*" in glob or "?" in glob else self._exact)[glob] |= bit
+        (self._wild if {"*", "?", "["} & set(glob) else self._exact)[glob] |= bit
 
     def _bits(self, text: str) -> int:
         matched = (bits for glob, bits in self._wild.items() if self._compile(glob).match(text))
@@ -65,8 +65,7 @@ class Suppressions:
                 if pattern == ANY_FRAMES:
                     self._loops |= bit
                     continue
-                unversioned = pattern.glob.partition("@")[0] if pattern.field == "fun" else ""
-                self._globs[pattern.field].add(unversioned or pattern.glob, bit)
+                self._globs[pattern.field].add(pattern.glob, bit)
                 bit <<= 1
             self._ends |= bit
             bit <<= 1
@@ -110,7 +109,7 @@ class Suppressions:
 def _spellings(frame: Frame) -> dict[str, list[str | None]]:
     """What Valgrind or LeakSanitizer might call this frame, by the field of a pattern."""
     function, module, file = frame.function or "???", frame.module or "???", frame.file or "???"
-    names = [name.partition("@")[0] for name in (function, frame.symbol or function)]
+    names = [frames.unversioned(name) for name in (function, frame.symbol or function)]
     if frame.inlined:
         names += ["UnknownInlinedFun", frames.bare_name(function)]
     if frames.is_runtime(frame):  # glibc has several names for a function

@@ -54,17 +54,17 @@ def _what_happened(finding: Finding) -> str:
     was = "was" if one else "were"
     block_size = finding.bytes if finding.block_size is None and one else finding.block_size
     block = "a block" if block_size is None else f"a block of {size(block_size)}"
+    blocks = f"a block of {size(finding.bytes)}" if one else held
     accessed = "read" if finding.access == "read" else "wrote"
     at = "" if finding.offset is None else f", at offset {finding.offset}"
     match finding.kind:
         case "leak":
-            return f"{held} {was} never freed, and the program has lost every pointer to " + (
-                "it" if one else "them"
-            )
+            lost = "it" if one else "them"
+            return f"{blocks} {was} never freed, and the program has lost every pointer to {lost}"
         case "indirect-leak":
-            return f"{held} can be reached only from other leaked blocks"
+            return f"{blocks} can be reached only from other leaked blocks"
         case "still-reachable":
-            return f"{held} {was} still allocated at exit"
+            return f"{blocks} {was} still allocated at exit"
         case "growth":
             return f"memory from this line keeps growing and now comes to about {held}"
         case "double-free":

@@ -105,6 +105,10 @@ def full_name(frame: Frame) -> str:
     return "(stack cut short)" if frame.cut else frame.function or address(frame)
 
 
+def unversioned(symbol: str) -> str:
+    return symbol.partition("@")[0] or symbol
+
+
 def short_name(frame: Frame) -> str:
     return shortened(full_name(frame))
 
@@ -158,5 +162,5 @@ def shortened(name: str) -> str:
 def bare_name(function: str) -> str:
     """The last part of a name, which is the same whether or not the call was inlined."""
     name = re.sub(r"::h[0-9a-f]{16}$", "", shortened(function)).replace("<...>", "")
-    name = name.rpartition("::")[2].partition("@")[0].partition(".")[0]
+    name = unversioned(name.rpartition("::")[2]).partition(".")[0]
     return (name if name.startswith("operator") else name.rpartition(" ")[2]) or function

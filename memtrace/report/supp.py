@@ -20,7 +20,7 @@ View = Literal["allocation", "release", "access", "origin"]
 
 class Pattern(NamedTuple):
     field: str  # fun, obj, src, "any" for LeakSanitizer's, or "..." for any number of frames
-    glob: str = ""
+    glob: str = ""  # for fnmatch
 
 
 class Entry(NamedTuple):
@@ -51,6 +51,7 @@ _OTHER_SANITIZERS = re.compile(
     r"|deadlock|called_from_lib|vptr(_check)?|alignment|bounds|null|enum|bool|function"
     r"|[a-z]+(-[a-z]+)+"
 )
+_NO_TOOLS = ("fun", "obj", "src", "match-leak-kinds")  # found there if the name line is missing
 _Line = tuple[int, str]
 
 
@@ -108,6 +109,7 @@ def _sanitizer(line: _Line) -> Entry | None:
         return None
     if kind != "leak" or not template:
         raise _MalformedError(line, "{ or leak:PATTERN")
+    template = re.sub(r"[\[?]", r"[\g<0>]", template)
     glob = template[1:] if template.startswith("^") else f"*{template}"
     glob = glob.partition("$")[0] if "$" in glob else f"{glob}*"
     return Entry(frozenset(_LEAK_KINDS["all"]), "allocation", (ANY_FRAMES, Pattern("any", glob)))
@@ -115,7 +117,7 @@ def _sanitizer(line: _Line) -> Entry | None:
 
 def _valgrind(body: list[_Line]) -> Entry | None:
     header, *rest, closing = body
-    if not (parts := re.fullmatch(r"([\w,-]+):([\w-]+)", header[1])) or parts[1] in ("fun", "obj"):
+    if not (parts := re.fullmatch(r"([\w,-]+):([\w-]+)", header[1])) or parts[1] in _NO_TOOLS:
         raise _MalformedError(header, "TOOL:TYPE, such as Memcheck:Leak")
     tools, kind = parts[1].split(","), parts[2]
     view: View
@@ -153,7 +155,8 @@ def _pattern(line: _Line) -> Pattern:
     field, _, glob = line[1].partition(":")
     if field not in ("fun", "obj", "src") or not glob:
         raise _MalformedError(line, "fun:, obj:, src: or ...")
-    return Pattern(field, glob.strip())
+    glob = glob.strip().replace("[", "[[]")
+    return Pattern(field, frames.unversioned(glob) if field == "fun" else glob)
 
 
 def origin(finding: Finding) -> Stack:

@@ -86,6 +86,15 @@ class Output:
         elif self._announced == MOST_ANNOUNCEMENTS + 1:
             self.say("further errors are left to the report")
 
+    def explain(self, finding: Finding) -> None:
+        """Print one finding in full, ahead of the report."""
+        from memtrace.report import text
+        from memtrace.report.model import Report
+
+        report = self.publish(Report(source="probes", complete=False, findings=[finding]))
+        lines = text.Page(report, self.verbose).finding(finding)
+        self.messages.write(text.join(lines, self.messages.colour))
+
     def publish(self, report: Report) -> Report:
         """A copy of the report as the user is to see it: suppressed, ranked, with its source."""
         from msgspec.structs import replace

@@ -1,0 +1,23 @@
+"""`memtrace report` and `diff` on a large run, as whole commands."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from bench.timing import Row, medians, seconds
+from memtrace.report import formats, json
+from tests import harness
+from tests.reports.samples import large
+
+SITES = 20_000
+
+
+def measure() -> Iterator[Row]:
+    folder = harness.new_folder()
+    saved = folder / "run.json"
+    saved.write_bytes(json.render(large(SITES, findings=SITES)))
+    report = partial(seconds, *harness.MEMTRACE, "report", saved, "--format")
+    commands = {name: partial(report, name, "-o", folder / name) for name in formats.FORMATS}
+    commands["diff"] = partial(seconds, *harness.MEMTRACE, "diff", saved, saved)
+    for name, taken in medians(commands).items():
+        yield Row(f"{name}: {SITES:,} leaking sites of 24 frames", taken, "s", at_most=3)
+    yield Row("size of that HTML page", (folder / "html").stat().st_size / 1e6, "MB", at_most=5)
