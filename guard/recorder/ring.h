@@ -29,6 +29,7 @@ struct ring {
     u64 magic;
     u64 heartbeat; /* changes while the reader is alive */
     u64 closed;    /* the reader reads no more */
+    u64 includers; /* for the includer and its reader to use */
     _Alignas(128) struct ring_lane lanes[RING_LANES];
 };
 

@@ -67,18 +67,20 @@ HOT void lane_release(struct lane *lane) {
     STORE(lane->owner, 0);
 }
 
+/* Readies a claimed lane for writing. */
+COLD struct lane *lane_enlist(struct writer *writer, u32 index) {
+    writer->lanes[index].index = index;
+    for (u32 last; (last = LOAD(writer->last_lane)) < index;)
+        REPLACE(writer->last_lane, last, index);
+    return &writer->lanes[index];
+}
+
 /* Returns the first free lane, or NULL. To keep threads apart, first try lane_claim on the lane
  * that this function gave the thread last time. */
 COLD struct lane *writer_claim(struct writer *writer, u32 thread) {
-    for (u32 index = 0; index < RING_LANES; index++) {
-        struct lane *lane = &writer->lanes[index];
-        if (!lane_claim(lane, thread))
-            continue;
-        lane->index = index;
-        for (u32 last; (last = LOAD(writer->last_lane)) < index;)
-            REPLACE(writer->last_lane, last, index);
-        return lane;
-    }
+    for (u32 index = 0; index < RING_LANES; index++)
+        if (lane_claim(&writer->lanes[index], thread))
+            return lane_enlist(writer, index);
     return NULL;
 }
 
