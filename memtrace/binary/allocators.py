@@ -48,6 +48,7 @@ class Function:
     throws: bool = False  # an exception may pass through it, so it takes no return probe
     wraps: bool = False  # a FREE function that may enter another entry point
     rounds_to_page: bool = False
+    returns_string: bool = False  # no argument gives the size: the block is as long as its text
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,13 @@ class Allocator:
     name: str
     functions: tuple[Function, ...]
     elf: ElfFile
+
+    @property
+    def internal_code(self) -> tuple[range, ...]:
+        """Code whose calls of free are the allocator's own housekeeping."""
+        from memtrace.binary.housekeeping import thread_cache_release  # loads pyelftools
+
+        return thread_cache_release(self.elf) if self.name == "glibc" else ()
 
 
 def find_allocators(elf: ElfFile, custom: Sequence[CustomAllocator] = ()) -> list[Allocator]:
@@ -178,6 +186,7 @@ def _functions(elf: ElfFile, signatures: Iterable[Signature], family: Family) ->
             result_argument=signature.position("out"),
             throws=bool(_THROWS.match(signature.name)),
             rounds_to_page=signature.name.endswith("pvalloc"),
+            returns_string=signature.role is Role.ALLOCATE and "size" not in signature.arguments,
         )
         for signature in signatures
         if (symbol := elf.symbol(signature.name)) and elf.is_code(symbol.address)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, wraps
 from typing import Any, NamedTuple, TypeVar
 
+from memtrace.binary.paths import Root
 from memtrace.binary.symtab import ENTRY, Symbol, SymbolTable, text_at
 
 __all__ = ["ElfFile", "Section", "Segment", "Symbol", "per_file"]
@@ -17,6 +18,7 @@ __all__ = ["ElfFile", "Section", "Segment", "Symbol", "per_file"]
 MAGIC = b"\x7fELF"
 PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_GNU_EH_FRAME = 1, 2, 3, 4, 0x6474E550
 PF_X, PF_W = 1, 2
+SHF_COMPRESSED = 0x800
 LARGEST_TABLE = 1 << 30
 
 _SHT_SYMTAB, _SHT_NOBITS, _SHT_DYNSYM, _SHT_VERSYM = 2, 8, 11, 0x6FFFFFFF
@@ -50,8 +52,11 @@ class Section(NamedTuple):
 
 
 class ElfFile:
-    def __init__(self, descriptor: int, path: str, root: str = "/") -> None:
-        """Takes `descriptor` over. `path` is the target's name for the file, below `root`."""
+    def __init__(self, descriptor: int, path: str, root: Root | None = None) -> None:
+        """Takes `descriptor` over. `path` is the target's name for the file.
+
+        `root` is the target's root folder, where that is not ours.
+        """
         self.descriptor = descriptor
         self.path = path
         self.root = root

@@ -42,7 +42,7 @@ MIMALLOC_PER_HEAP = """
     realloc_aligned:ptr,size realloc_aligned_at:ptr,size
     rezalloc_aligned:ptr,size rezalloc_aligned_at:ptr,size
     recalloc_aligned:ptr,count,size recalloc_aligned_at:ptr,count,size
-    alloc_new:size alloc_new_n:count,size
+    alloc_new:size alloc_new_n:count,size strdup:_ strndup:_
 """
 MIMALLOC = """
     aligned_recalloc:ptr,count,size aligned_offset_recalloc:ptr,count,size

@@ -11,13 +11,12 @@ from elftools.dwarf.callframe import CallFrameInfo
 from elftools.dwarf.structs import DWARFStructs
 from numpy.typing import NDArray
 
-from memtrace.binary.elf import LARGEST_TABLE, PT_GNU_EH_FRAME, ElfFile, per_file
+from memtrace.binary.elf import LARGEST_TABLE, PT_GNU_EH_FRAME, SHF_COMPRESSED, ElfFile, per_file
 
 # Version 1, a 4-byte relative pointer, a 4-byte count, and a table of 4-byte offsets.
 _USUAL_HEADER = b"\x01\x1b\x03\x3b"
 _POINTER_FORMATS = {0: "<q", 3: "<I", 4: "<q", 11: "<i", 12: "<q"}
 _PC_RELATIVE = 0x10
-_SHF_COMPRESSED = 0x800
 _LARGEST_ENTRY = 1 << 20
 
 
@@ -115,7 +114,7 @@ def _eh_frame(elf: ElfFile) -> _Table:
 def _debug_frame(elf: ElfFile) -> _Table:
     section = elf.section(".debug_frame")
     data = elf.contents(section)
-    if section and section.flags & _SHF_COMPRESSED:
+    if section and section.flags & SHF_COMPRESSED:
         try:
             data = zlib.decompressobj().decompress(data[24:], LARGEST_TABLE >> 3)
         except zlib.error:

@@ -2,6 +2,15 @@
 
 import os
 import stat
+import weakref
+
+
+class Root:
+    """A process's root folder, held open so that it can still be searched after the exit."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.path = f"/proc/self/fd/{descriptor}"
+        weakref.finalize(self, os.close, descriptor).atexit = False
 
 
 def reopen_regular(handle: int) -> int:

@@ -2,25 +2,15 @@
 
 from collections.abc import Iterator
 
-from iced_x86 import (
-    Code,
-    Decoder,
-    FlowControl,
-    Instruction,
-    InstructionInfoFactory,
-    OpAccess,
-    Register,
-    RegisterExt,
-)
+from iced_x86 import Code, FlowControl, Instruction, Register
 
 from memtrace.binary.allocators import Function
 from memtrace.binary.elf import ElfFile, per_file
 from memtrace.binary.frame_tables import entry_at
+from memtrace.binary.instructions import decode, written_registers
 
 _ARGUMENTS = (Register.RDI, Register.RSI, Register.RDX, Register.RCX, Register.R8, Register.R9)
-_READS = (OpAccess.NONE, OpAccess.READ, OpAccess.COND_READ, OpAccess.NO_MEM_ACCESS)
 _JUMPS = (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.CONDITIONAL_BRANCH)
-_LARGEST_FUNCTION = 1 << 16
 _MOST_PARTS = 64
 
 
@@ -38,18 +28,14 @@ def probe_site(elf: ElfFile, function: Function) -> int:
         function.result_argument,
     )
     kept = {Register.RSP, Register.RBP, *(_ARGUMENTS[i] for i in used if i is not None)}
-    body = _decode(elf, function.address, function.address + function.size)
+    body = decode(elf, function.address, function.address + function.size)
     targets = {i.near_branch_target for i in body if i.flow_control in _JUMPS}
-    factory = InstructionInfoFactory()
     for instruction in body:
         if instruction.ip != function.address and instruction.ip in targets:
             break
         if _is_emulated(instruction):
             return instruction.ip
-        if instruction.flow_control != FlowControl.NEXT or any(
-            use.access not in _READS and RegisterExt.full_register(use.register) in kept
-            for use in factory.info(instruction).used_registers()
-        ):
+        if instruction.flow_control != FlowControl.NEXT or kept & written_registers(instruction):
             break
     return function.address
 
@@ -69,7 +55,7 @@ def _reachable(elf: ElfFile, function: Function) -> Iterator[Instruction]:
         if address is None or any(address in part for part in parts):
             continue
         parts.append(_part_at(elf, address))
-        for instruction in _decode(elf, parts[-1].start, parts[-1].stop):
+        for instruction in decode(elf, parts[-1].start, parts[-1].stop):
             yield instruction
             if (
                 instruction.flow_control in _JUMPS
@@ -82,7 +68,7 @@ def _reachable(elf: ElfFile, function: Function) -> Iterator[Instruction]:
 
 def _past_stub(elf: ElfFile, address: int) -> int | None:
     """Where a jump to `address` leads once it is through the PLT; None if out of the file."""
-    for instruction in _decode(elf, address, address + 16):
+    for instruction in decode(elf, address, address + 16):
         if _jumps_through_slot(instruction):
             name = elf.slot_name(instruction.ip_rel_memory_address)
             symbol = elf.symbol(name) if name else None
@@ -113,8 +99,3 @@ def _is_emulated(instruction: Instruction) -> bool:
         or instruction.is_jmp_short_or_near
         or instruction.is_call_near
     )
-
-
-def _decode(elf: ElfFile, start: int, end: int) -> list[Instruction]:
-    code = elf.read(start, min(end - start, _LARGEST_FUNCTION))
-    return list(Decoder(64, code, ip=start)) if code else []

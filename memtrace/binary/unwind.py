@@ -27,7 +27,11 @@ def rule_at(elf: ElfFile, address: int) -> int:
     if (entry and entry.is_signal_frame) or elf.read(address + 1, len(_SIGRETURN)) == _SIGRETURN:
         return RuleKind.SIGNAL
     row = _row_at(entry, address)
-    return _rule_for(row, address) if row else RuleKind.GUESS
+    if row:
+        return _rule_for(row, address)
+    from memtrace.binary.epilogue import infer_rule  # the decoder is slow to load
+
+    return infer_rule(elf, address + 1)
 
 
 def saved_registers(elf: ElfFile, address: int) -> dict[str, int]:

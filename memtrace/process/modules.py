@@ -5,11 +5,12 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from operator import attrgetter
+from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from memtrace.binary.elf import PF_X, ElfFile
-from memtrace.binary.paths import open_below, reopen_regular
+from memtrace.binary.paths import Root, open_below, reopen_regular
 from memtrace.process.mappings import Mapping, read_mapped_paths
 
 _PAGE = 4096
@@ -34,6 +35,7 @@ class ElfFiles:
     def __init__(self) -> None:
         self._open: WeakValueDictionary[object, ElfFile] = WeakValueDictionary()
         self._recent: dict[object, ElfFile] = {}
+        self._roots: WeakValueDictionary[object, Root] = WeakValueDictionary()
 
     def open(self, thread: int, mapping: Mapping, path: bytes) -> ElfFile | None:
         try:
@@ -48,8 +50,22 @@ class ElfFiles:
         if elf := self._open.get(key):
             os.close(descriptor)
         else:
-            elf = ElfFile(descriptor, mapping.path.removesuffix(_DELETED), f"/proc/{thread}/root")
+            elf = ElfFile(descriptor, mapping.path.removesuffix(_DELETED), self._root(thread))
         return self._keep(key, elf)
+
+    def _root(self, thread: int) -> Root | None:
+        link = Path(f"/proc/{thread}/root")
+        try:
+            status = link.stat()
+            namespace = Path(f"/proc/{thread}/ns/mnt").readlink()
+            if link.samefile("/") and namespace == Path("/proc/self/ns/mnt").readlink():
+                return None
+            key = status.st_dev, status.st_ino, namespace
+            return self._roots.get(key) or self._roots.setdefault(
+                key, Root(os.open(link, os.O_PATH))
+            )
+        except OSError:
+            return None
 
     def _vdso(self, thread: int, mapping: Mapping) -> ElfFile:
         memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
@@ -97,7 +113,7 @@ class ModuleMap:
     def __init__(self, files: ElfFiles) -> None:
         self._files = files
         self._modules: list[Module] = []
-        self._by_mapping: dict[tuple[int, ...], Module | None] = {}
+        self._by_mapping: dict[tuple[int, int, int, int], Module | None] = {}
         self.unreadable: set[str] = set()  # files with code that could not be opened
 
     def __iter__(self) -> Iterator[Module]:

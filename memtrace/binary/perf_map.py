@@ -1,0 +1,62 @@
+"""Names for JIT-compiled code, from the /tmp/perf-PID.map that runtimes write for perf."""
+
+import os
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from memtrace.binary.paths import open_below
+
+_LINE = re.compile(rb"\s*(?:0x)?([0-9a-fA-F]{1,16}) +(?:0x)?([0-9a-fA-F]{1,16}) +(\S.*)")
+_LONGEST_LINE = 4096
+_LARGEST_MAP = 256 << 20
+
+
+class PerfMap:
+    """Create it while the process lives. It holds the file open, and reads it when asked."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._descriptor: int | None = None
+        self.find_file()
+
+    def __del__(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def find_file(self) -> None:
+        """Looks for the file, which a runtime may create late, if it has not been found yet."""
+        if self._descriptor is not None:
+            return
+        with suppress(OSError, KeyError):
+            lines = Path(f"/proc/{self._pid}/status").read_bytes().split(b"\n")
+            status = {name: values for name, *values in map(bytes.split, filter(None, lines))}
+            name = b"/tmp/perf-%s.map" % status[b"NSpid:"][-1]
+            descriptor = open_below(f"/proc/{self._pid}/root", name)
+            # Anyone can put a file in /tmp, and with a hard link it could be one of root's.
+            file = os.fstat(descriptor)
+            if b"%d" % file.st_uid in status[b"Uid:"]:
+                self._descriptor = descriptor
+            else:
+                os.close(descriptor)
+
+    def names(self, addresses: Iterable[int]) -> dict[int, str]:
+        """Runtimes reuse code space, so the last line that covers an address wins."""
+        wanted = sorted(set(addresses))
+        if self._descriptor is None or not wanted:
+            return {}
+        size = min(os.fstat(self._descriptor).st_size, _LARGEST_MAP)
+        text = os.pread(self._descriptor, size, 0).removeprefix(b"\xef\xbb\xbf")
+        names: dict[int, str] = {}
+        for line in reversed(text.splitlines()):
+            if match := _LINE.match(line, 0, _LONGEST_LINE):
+                start = int(match[1], 16)
+                covered = slice(
+                    bisect_left(wanted, start), bisect_left(wanted, start + int(match[2], 16))
+                )
+                name = match[3].rstrip().decode(errors="backslashreplace")
+                names |= dict.fromkeys(wanted[covered], name)
+                del wanted[covered]
+        return names
