@@ -26,6 +26,7 @@ class Entry(NamedTuple):
     start: int
     end: int
     is_signal_frame: bool
+    is_plain: bool  # in .eh_frame with no personality routine: an exception just passes through
     rows: list[dict[Any, Any]]  # pyelftools' table: "pc", "cfa" and a rule per register number
 
 
@@ -69,9 +70,9 @@ class _Table:
         try:
             parsed = self._parse(offset)
             start = parsed["initial_location"]
-            is_signal_frame = b"S" in parsed.cie["augmentation"]
-            rows = parsed.get_decoded().table
-            return Entry(start, start + parsed["address_range"], is_signal_frame, rows)
+            end, letters = start + parsed["address_range"], parsed.cie["augmentation"]
+            is_plain = self._is_eh_frame and b"P" not in letters
+            return Entry(start, end, b"S" in letters, is_plain, parsed.get_decoded().table)
         except Exception:  # as in scan
             return None
 
