@@ -57,6 +57,8 @@ def session():
     with tempfile.TemporaryDirectory(prefix="memtrace-", ignore_cleanup_errors=True) as folder:
         Path(folder).chmod(0o755)
         os.environ[SESSION_VARIABLE] = folder
+        os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=folder)
+        os.environ.pop("DEBUGINFOD_URLS", None)
         try:
             yield
         finally:
@@ -163,7 +165,8 @@ class Child:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("SUDO_")}
         if as_user and os.geteuid() == 0:
             popen |= {"user": USER.pw_uid, "group": USER.pw_gid, "extra_groups": []}
-            environment |= {"HOME": str(self._folder), "USER": USER.pw_name}
+            home = str(self._folder)
+            environment |= {"HOME": home, "XDG_CACHE_HOME": home, "USER": USER.pw_name}
         # Files, not pipes: nothing blocks on output that the test has not read yet.
         with (
             (self._folder / "stdout").open("ab") as out,
