@@ -23,8 +23,9 @@ def command(
     """Compare two saved reports. Only new or grown findings fail."""
     before, after = json.load(old), json.load(new)
     after.fail_on = fail_on or after.fail_on
-    comparison = Comparison(before, after, verbose)
-    files.write("-", text.join(comparison.lines(), Messages(1).colour).encode())
+    with json.refusing_absurd_numbers(old, new):
+        comparison = Comparison(before, after, verbose)
+        files.write("-", text.join(comparison.lines(), Messages(1).colour).encode())
     if comparison.failed:
         return error_exitcode
     return EXIT_INCOMPLETE if before.complete and not after.complete else 0

@@ -11,7 +11,7 @@ from memtrace.tracer.messages import Messages
 
 @click.command("report")
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--format", "name", type=click.Choice(list(formats.FORMATS)), help="Default: text.")
+@click.option("--format", "name", type=click.Choice(list(formats.FORMATS)), default="text")
 @click.option("-o", "--output", "path", default="-", metavar="FILE", help="Default: stdout.")
 @click.option(
     "--weight",
@@ -24,7 +24,7 @@ from memtrace.tracer.messages import Messages
 @verbose_option
 def command(
     file: Path,
-    name: str | None,
+    name: str,
     path: str,
     weight: str,
     suppression_files: tuple[str, ...],
@@ -38,13 +38,14 @@ def command(
         from memtrace.analysis.suppressions import Suppressions
 
         report = Suppressions(supp.read_all(suppression_files)).apply(report)
-    if name in (None, "text"):
-        colour = path == "-" and Messages(1).colour
-        files.write(path, text.layout(report, verbose, colour).encode())
-    elif name == "folded":
-        files.write(path, folded.render(report, weight))
-    else:
-        files.write(path, formats.render(name, report))
+    with json.refusing_absurd_numbers(file):
+        if name == "text":
+            data = text.layout(report, verbose, path == "-" and Messages(1).colour).encode()
+        elif name == "folded":
+            data = folded.render(report, weight)
+        else:
+            data = formats.render(name, report)
+    files.write(path, data)
     if gen_suppressions:
         files.write(gen_suppressions, supp.render(report))
     return 0

@@ -1,12 +1,15 @@
 """The saved report: writing it, and reading one that may be damaged."""
 
 import codecs
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
 from memtrace.errors import MemtraceError
 from memtrace.report.model import FORMAT, Report
+from memtrace.report.wording import clipped
 
 LARGEST_REPORT = 2 << 30
 
@@ -30,9 +33,23 @@ def load(path: Path) -> Report:
             )
         return msgspec.json.decode(data, type=Report)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise MemtraceError(
-            f"{path} is damaged or is no memtrace report ({error}); save a new one with --json"
-        ) from None
+        raise _damaged(path, error) from None
+
+
+@contextmanager
+def refusing_absurd_numbers(*paths: Path) -> Iterator[None]:
+    """JSON's integers have no bound, so such damage shows only when they are used."""
+    try:
+        yield
+    except (OverflowError, ValueError) as error:
+        raise _damaged(" or ".join(map(str, paths)), error) from None
+
+
+def _damaged(name: object, error: Exception) -> MemtraceError:
+    reason = clipped(str(error), 200)
+    return MemtraceError(
+        f"{name} is damaged or is no memtrace report ({reason}); save a new one with --json"
+    )
 
 
 def _read(path: Path) -> bytes:
