@@ -41,3 +41,9 @@ EVENT = np.dtype(
 )
 
 Events = NDArray[np.void]
+
+
+def loss_event(count: int) -> Events:
+    event = np.zeros(1, EVENT)
+    event["kind"], event["size"] = EventKind.LOSS, count
+    return event

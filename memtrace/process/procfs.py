@@ -1,7 +1,8 @@
 """What /proc says about a process. A process that is gone has no threads and no status."""
 
 import os
-import time
+import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,6 +42,11 @@ def live_thread(pid: int) -> int | None:
     return next((thread for thread in threads(pid) if "VmSize" in status(thread)), None)
 
 
+def kilobytes(thread: int, *names: str) -> int:
+    fields = status(thread)
+    return sum(int(fields.get(name, "0").removesuffix("kB")) for name in names)
+
+
 def children(pid: int) -> list[int]:
     return [
         int(child) for each in threads(pid) for child in read(pid, f"task/{each}/children").split()
@@ -51,6 +57,18 @@ def program(thread: int) -> str:
     with suppress(OSError):
         return text(os.readlink(b"/proc/%d/exe" % thread)).removesuffix(" (deleted)")
     return ""
+
+
+def runs_privileged_program(pid: int) -> bool:
+    """Whether its file is setuid or setgid, or has capabilities."""
+    file = Path(f"/proc/{pid}/exe")
+    try:
+        setuid = file.stat().st_mode & (stat.S_ISUID | stat.S_ISGID)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    with suppress(OSError):
+        return bool(setuid) or "security.capability" in os.listxattr(file)
+    return bool(setuid)
 
 
 def arguments(thread: int) -> list[str]:
@@ -68,8 +86,8 @@ def own_environment() -> dict[bytes, bytes]:
     return {name: value for name, _, value in entries if name}
 
 
-def wait_for_calls_in_flight(pid: int, seconds: float) -> None:
-    """Wait until each thread has left any allocator call that it is in right now.
+def calls_in_flight(pid: int) -> Iterator[None]:
+    """Yields until each thread has left any allocator call that it is in right now.
 
     A thread has if it sleeps on anything but a lock, or has run for longer than a call takes.
     """
@@ -86,9 +104,5 @@ def wait_for_calls_in_flight(pid: int, seconds: float) -> None:
         return call[0] == str(Syscall.FUTEX) and call[2:4] == _CONTENDED_LOCK
 
     unsure = {thread: cpu_time(thread) for thread in threads(pid)}
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        unsure = {thread: cpu for thread, cpu in unsure.items() if may_be_inside(thread, cpu)}
-        if not unsure:
-            return
-        time.sleep(0.002)
+    while unsure := {thread: cpu for thread, cpu in unsure.items() if may_be_inside(thread, cpu)}:
+        yield

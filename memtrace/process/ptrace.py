@@ -7,6 +7,8 @@ from memtrace.process.system import syscall
 from memtrace.process.x86_64 import VECTOR_REGISTER_SET, Registers, Syscall
 
 WAIT_ALL = 0x40000000  # __WALL: threads as well as children
+# Without it, a keeper that is killed during a system call stop leaves the thread a SIGTRAP.
+_MARK_SYSCALL_STOPS = 1
 
 
 class Event(IntEnum):
@@ -24,6 +26,7 @@ class _Request(IntEnum):
     GETREGS = 12
     SETREGS = 13
     DETACH = 17
+    SYSCALL = 24
     GETEVENTMSG = 0x4201
     GETSIGINFO = 0x4202
     GETREGSET = 0x4204
@@ -32,10 +35,12 @@ class _Request(IntEnum):
     LISTEN = 0x4208
     GETSIGMASK = 0x420A
     SETSIGMASK = 0x420B
+    SECCOMP_GET_FILTER = 0x420C
+    GET_RSEQ_CONFIGURATION = 0x420F
 
 
-def _ptrace(request: _Request, thread: int, address: int = 0, data: int = 0) -> None:
-    syscall(Syscall.PTRACE, request, thread, address, data)
+def _ptrace(request: _Request, thread: int, address: int = 0, data: int = 0) -> int:
+    return syscall(Syscall.PTRACE, request, thread, address, data)
 
 
 def _word(request: _Request, thread: int, address: int = 0) -> int:
@@ -47,7 +52,7 @@ def _word(request: _Request, thread: int, address: int = 0) -> int:
 def seize(thread: int) -> None:
     """Trace a thread, and all that it starts, without stopping it."""
     options = sum(1 << event for event in Event if event is not Event.STOP)
-    _ptrace(_Request.SEIZE, thread, 0, options)
+    _ptrace(_Request.SEIZE, thread, 0, options | _MARK_SYSCALL_STOPS)
 
 
 def interrupt(thread: int) -> None:
@@ -56,6 +61,10 @@ def interrupt(thread: int) -> None:
 
 def resume(thread: int, signal_number: int = 0) -> None:
     _ptrace(_Request.CONT, thread, 0, signal_number)
+
+
+def resume_to_syscall(thread: int, signal_number: int = 0) -> None:
+    _ptrace(_Request.SYSCALL, thread, 0, signal_number)
 
 
 def listen(thread: int) -> None:
@@ -89,6 +98,18 @@ def signal_mask(thread: int) -> int:
 def set_signal_mask(thread: int, mask: int) -> None:
     word = ctypes.c_uint64(mask)
     _ptrace(_Request.SETSIGMASK, thread, 8, ctypes.addressof(word))
+
+
+def seccomp_filter(thread: int, index: int) -> bytes:
+    buffer = ctypes.create_string_buffer(8 * 4096)  # BPF_MAXINSNS
+    length = _ptrace(_Request.SECCOMP_GET_FILTER, thread, index, ctypes.addressof(buffer))
+    return buffer.raw[: 8 * length]
+
+
+def rseq_area(thread: int) -> int:
+    configuration = (ctypes.c_uint64 * 3)()
+    _ptrace(_Request.GET_RSEQ_CONFIGURATION, thread, 24, ctypes.addressof(configuration))
+    return int(configuration[0])
 
 
 def registers(thread: int) -> Registers:

@@ -55,6 +55,10 @@ class Keeper:
     def expect_start_up_hold(self, pid: int) -> None:
         self._order("expect_start_up_hold", pid)
 
+    def choose_anchor(self, pid: int) -> int | None:
+        """A live thread, whose exit brings an AnchorExiting notice."""
+        return cast(int | None, self._ask("choose_anchor", pid))
+
     def pause(self, pid: int, seconds: float) -> list[ThreadState] | None:
         """Stop every thread for at most `seconds`. None if they do not all stop in that time."""
         return cast(list[ThreadState] | None, self._ask("pause", pid, seconds))

@@ -51,6 +51,13 @@ class Waiting(NamedTuple):
     hold: Hold
 
 
+class AnchorExiting(NamedTuple):
+    """The thread that memtrace asked to hear of is exiting, and the process lives on."""
+
+    pid: int
+    hold: Hold
+
+
 class Exiting(NamedTuple):
     """The last thread is about to drop the address space."""
 
@@ -72,7 +79,7 @@ class Reply(NamedTuple):
     error: BaseException | None = None
 
 
-Notice = Forked | Executed | Waiting | Exiting | Gone
+Notice = Forked | Executed | Waiting | AnchorExiting | Exiting | Gone
 
 
 class Channel:

@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from memtrace.errors import MemtraceError
@@ -43,8 +44,7 @@ class Server:
             for pid in list(self._stops.processes):
                 self.resume(pid)
             self.release(*self._stops.held)
-            while self._stops.serve_one():
-                pass
+            self._stops.serve_all()
 
     # Requests.
 
@@ -77,6 +77,11 @@ class Server:
         with suppress(ProcessLookupError):
             self._stops.expect_start_up_hold(pid)
 
+    def choose_anchor(self, pid: int) -> int | None:
+        if process := self._stops.processes.get(pid):
+            process.anchor = next(iter(process.threads), None)  # the oldest
+        return process.anchor if process else None
+
     def pause(self, pid: int, seconds: float) -> list[ThreadState] | None:
         process = self._stop_all(pid, seconds)
         with suppress(ProcessLookupError):
@@ -100,6 +105,7 @@ class Server:
                 return function(list(process.threads), *arguments)
             raise TimeoutError if self.is_traced(pid) else ProcessLookupError
         finally:
+            self._stops.serve_all()  # the function may leave a stop for us to learn from
             self.resume(pid)
 
     def let_go(self, pid: int, repeat_exec: bool) -> None:
@@ -115,7 +121,8 @@ class Server:
     def forward_signal(self, number: int) -> None:
         """A signal that went to the whole process group has reached the program already."""
         if process := self._stops.processes.get(self._program or 0):
-            if time.monotonic() - process.signalled_at.get(number, -math.inf) > _SAME_SIGNAL_WITHIN:
+            if time.monotonic() - process.signalled_at.pop(number, -math.inf) > _SAME_SIGNAL_WITHIN:
+                process.forwarded.add(number)
                 os.kill(process.pid, number)
 
     # The loop.
@@ -125,6 +132,8 @@ class Server:
         if self._wakeups >= 0:
             return
         os.setsid()
+        with suppress(OSError):
+            Path("/proc/self/comm").write_text("memtrace")  # for whoever meets this tracer
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
             signal.signal(number, signal.SIG_IGN)
         null = os.open(os.devnull, os.O_RDWR)
@@ -165,8 +174,7 @@ class Server:
         ready = dict(poller.poll(max(0, min(seconds, 3600)) * 1000))
         if self._wakeups in ready:
             os.read(self._wakeups, 4096)
-        while self._stops.serve_one():
-            pass
+        self._stops.serve_all()
         self._channel.flush()
         if for_requests and ready.get(self._channel.fileno(), 0) & ~select.POLLOUT:
             for name, arguments, wants_reply in self._channel.receive():

@@ -14,6 +14,7 @@ class Command(NamedTuple):
     arguments: list[str]
     environment: dict[bytes, bytes]
     user: User
+    needs_ptrace: bool = False
 
 
 class Spawned(NamedTuple):
@@ -35,6 +36,11 @@ def spawn(command: Command) -> Spawned:
         traced = True
     except OSError:
         traced = False
+        if command.needs_ptrace:
+            os.close(go)  # the child then exits
+            raise MemtraceError(
+                "ptrace is not permitted here (CAP_SYS_PTRACE, or a sandbox); use --guard"
+            ) from None
     os.write(go, b"!")
     code = int(os.read(failure, 16) or 0)
     for descriptor in (wait_for_go, go, failure):

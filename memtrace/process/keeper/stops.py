@@ -11,6 +11,7 @@ from typing import Literal
 from memtrace.process import procfs, ptrace
 from memtrace.process.keeper.messages import (
     HOLD_SIGNAL,
+    AnchorExiting,
     Executed,
     Exiting,
     Forked,
@@ -40,8 +41,10 @@ class Process:
     paused_until: float | None = None
     job_stopped: bool = False
     signalled_at: dict[int, float] = field(default_factory=dict)
+    forwarded: set[int] = field(default_factory=set)  # signals of ours that are on their way
     last_states: list[ThreadState] = field(default_factory=list)  # of threads that exit killed
     exiting: "Thread | None" = None
+    anchor: int | None = None
 
 
 @dataclass(eq=False)
@@ -73,7 +76,14 @@ class Stops:
         process.unreaped.add(thread_id)
         return thread
 
-    def serve_one(self) -> bool:
+    def serve_all(self) -> None:
+        # A storm of signals must not keep requests and deadlines waiting. Each stop that is left
+        # over has a SIGCHLD of its own to wake us.
+        for _ in range(4 * len(self.threads) + 64):
+            if not self._serve_one():
+                return
+
+    def _serve_one(self) -> bool:
         # Looking without reaping: a signal whose stop was reaped is lost if the keeper is killed.
         flags = os.WEXITED | os.WNOHANG | os.WNOWAIT | ptrace.WAIT_ALL
         try:
@@ -129,7 +139,9 @@ class Stops:
 
     def _pass_on(self, thread_id: int, number: int) -> None:
         if thread := self.threads.get(thread_id):
-            thread.process.signalled_at[number] = time.monotonic()
+            if number not in thread.process.forwarded:
+                thread.process.signalled_at[number] = time.monotonic()
+            thread.process.forwarded.discard(number)
             thread.restarter.restart_interrupted_call()  # even an ignored signal wakes a tracee
             if thread.process.paused_until is not None or thread_id in self.held:
                 ptrace.interrupt(thread_id)  # any stop cancels an earlier request
@@ -168,17 +180,11 @@ class Stops:
         thread.restarter.restart_interrupted_call()
 
     def _on_hold_signal(self, thread: Thread) -> None:
-        if thread.hold_signal_unblocked:
-            self._tell_start_up_hold(thread)
-            return
+        if thread.hold_signal_unblocked:  # the loader has mapped the libraries; none has run
+            thread.hold_signal_unblocked = False
+            ptrace.set_signal_mask(thread.id, ptrace.signal_mask(thread.id) | _HOLD_BIT)
         thread.restarter.restart_interrupted_call()
         self._tell(Waiting(thread.process.pid, self.hold(thread.id)))
-
-    def _tell_start_up_hold(self, thread: Thread) -> None:
-        """The first hold comes when the loader has mapped the libraries, before any runs."""
-        thread.hold_signal_unblocked = False
-        ptrace.set_signal_mask(thread.id, ptrace.signal_mask(thread.id) | _HOLD_BIT)
-        self._on_hold_signal(thread)
 
     def expect_start_up_hold(self, thread_id: int) -> None:
         """Let the loader's hold through, in a program that was started with signals blocked."""
@@ -227,6 +233,8 @@ class Stops:
             self.hold(thread.id, patience=_EXIT_PATIENCE)
         elif call != Syscall.EXIT:
             process.last_states.append(state)
+        elif thread.id == process.anchor:
+            self._tell(AnchorExiting(process.pid, self.hold(thread.id)))
         self._tell_if_exiting(process)
 
     def _tell_if_exiting(self, process: Process) -> None:

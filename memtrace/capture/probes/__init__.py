@@ -1,0 +1,1 @@
+"""Events from eBPF uprobes on the allocator."""

@@ -1,0 +1,71 @@
+"""The uprobes of one process, on either kind of link."""
+
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from memtrace.capture.probes import kernel, layout
+from memtrace.capture.probes.program import Program
+
+# Closing a link waits for a grace period of some 90 ms, which many can share.
+_closers = ThreadPoolExecutor(64)
+
+
+class ProbeSet(NamedTuple):
+    """Probes in one file. The cookies, by file offset, lack the slot."""
+
+    descriptor: int
+    cookies: dict[int, int]
+    returns: bool
+
+
+class Links:
+    def __init__(self, program: Program, slot: int, anchor: int) -> None:
+        """`anchor` is the pid; for perf events, which die with their thread, any live thread."""
+        self.sets: list[ProbeSet] = []
+        self._program = program
+        self._slot = slot
+        self._anchor = anchor
+        self.generation = 0
+        self._descriptors: list[int] = []
+        self._closing: list[Future[None]] = []
+
+    @property
+    def closed(self) -> bool:
+        return not self._descriptors and all(closing.done() for closing in self._closing)
+
+    def add(self, probes: ProbeSet) -> None:
+        self._link(probes)
+        self.sets.append(probes)
+
+    def move_to(self, anchor: int) -> None:
+        """Set the same probes through another thread. They count once the slot's generation is
+        switched to the new one."""
+        old, self._descriptors = self._descriptors, []
+        self._anchor, self.generation = anchor, (self.generation + 1) % 256
+        try:
+            for probes in self.sets:
+                self._link(probes)
+        finally:
+            self._close(old)
+
+    def close(self) -> None:
+        old, self._descriptors = self._descriptors, []
+        self._close(old)
+
+    def _close(self, descriptors: list[int]) -> None:
+        self._closing += [_closers.submit(os.close, descriptor) for descriptor in descriptors]
+
+    def _link(self, probes: ProbeSet) -> None:
+        program, path = self._program.on_probe, f"/proc/self/fd/{probes.descriptor}"
+        owner = layout.slot_cookie(self._slot, self.generation)
+        cookies = {offset: cookie | owner for offset, cookie in probes.cookies.items()}
+        if self._program.multi and cookies:
+            link = kernel.link_uprobes(program, path, cookies, self._anchor, probes.returns)
+            self._descriptors.append(link)
+            return
+        for offset, cookie in cookies.items():
+            link = kernel.link_perf_uprobe(
+                program, path, offset, cookie, self._anchor, probes.returns
+            )
+            self._descriptors.append(link)

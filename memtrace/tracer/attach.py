@@ -1,0 +1,93 @@
+"""Traces processes that are already running, until the time is up or they end."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+from memtrace.errors import MemtraceError
+from memtrace.process import procfs
+from memtrace.process.keeper.client import Keeper
+from memtrace.process.user import user_of
+from memtrace.tracer import signals
+from memtrace.tracer.launch import closing_on_failure, conclude
+
+if TYPE_CHECKING:
+    from memtrace.tracer.tracer import Tracer
+
+_MOST_CHILDREN_NAMED = 8
+
+
+def check_targets(pids: Sequence[int]) -> None:
+    for pid in pids:
+        status = procfs.status(pid)
+        if not status:
+            raise MemtraceError(f"there is no process {pid}; find its PID with pgrep or ps")
+        if (process := int(status["Tgid"])) != pid:
+            raise MemtraceError(f"{pid} is a thread; attach to its process, {process}")
+        if pid == os.getpid():
+            raise MemtraceError(f"process {pid} is memtrace itself; name another")
+        if procfs.live_thread(pid) is None:
+            raise MemtraceError(f"process {pid} has no heap: it has exited, or is a kernel thread")
+
+
+def attach(
+    keeper: Keeper,
+    pids: Sequence[int],
+    duration: float | None,
+    make_tracer: Callable[[], Tracer],
+    mode: Literal["attach", "inject"] = "attach",
+) -> int:
+    from memtrace.tracer import progress
+
+    with signals.deferred(signals.ENDING) as pending, closing_on_failure(keeper) as watch:
+        tracer = watch(make_tracer())
+        begin(tracer, pids)
+        deadline = time.monotonic() + (math.inf if duration is None else duration)
+        with progress.live_table(tracer.output) as view:
+            while has_targets(tracer) and time.monotonic() < deadline and not pending.take():
+                tracer.step()
+                if view.due():
+                    view.show(tracer.report(on_screen=True))
+        tracer.finish()
+    return conclude(tracer, mode, next(filter(None, tracer.statuses.values()), None))
+
+
+def begin(tracer: Tracer, pids: Sequence[int]) -> None:
+    """Attach to each, and say so once events flow."""
+    from memtrace.capture.source import UntraceableError
+
+    for pid in pids:
+        if pid in tracer.followed:
+            continue
+        tracer.keeper.attach(pid)
+        if user := user_of(pid):
+            tracer.output.attached_to(pid, user)
+        try:
+            tracer.attach(pid)
+        except UntraceableError as error:
+            raise MemtraceError(f"cannot check process {pid}: {error}") from None
+    for notice in tracer.keeper.notices(0):
+        tracer.serve(notice)
+    names = ", ".join(f"{pid} ({procfs.program(procfs.live_thread(pid) or pid)})" for pid in pids)
+    tracer.output.say(f"tracing {names}; Ctrl-C ends it")
+    missed = [
+        child for pid in pids for child in procfs.children(pid) if child not in tracer.followed
+    ]
+    if missed := [child for child in missed if child != os.getpid() and procfs.live_thread(child)]:
+        shown = " ".join(map(str, missed[:_MOST_CHILDREN_NAMED]))
+        more = f" and {len(missed) - _MOST_CHILDREN_NAMED} more" * (
+            len(missed) > _MOST_CHILDREN_NAMED
+        )
+        note = f"children that were already running are not traced: {shown}{more}; add their PIDs to include them"
+        tracer.output.say(note)
+        tracer.results.notes[note] = None
+
+
+def has_targets(tracer: Tracer) -> bool:
+    """A target that turns into a daemon lives on in its fork."""
+    running = None in tracer.statuses.values() and bool(tracer.followed)
+    return running or any(traced.named for traced in tracer.traced.values())

@@ -1,0 +1,166 @@
+"""Searches a process's memory for pointers to its blocks."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memtrace.analysis.events import Family
+from memtrace.analysis.graph import PointerGraph, candidates
+from memtrace.analysis.ledger import Ledger
+from memtrace.analysis.reachability import (
+    PINNED,
+    Blocks,
+    Ranges,
+    Reachability,
+    are_among,
+    as_ranges,
+    extents,
+    merged,
+    pointer_graph,
+    register_origin,
+)
+from memtrace.capture.image import Image
+from memtrace.process import procfs
+from memtrace.process.keeper.messages import ThreadState
+from memtrace.process.mappings import Mapping, read_mappings
+from memtrace.tracer import roots
+from memtrace.tracer.sites import is_loaders
+
+Candidates = NDArray[np.uint64]
+
+_BYTES_READ_PER_SECOND = 4e9  # at best: a pause that turns out too short is given up
+_LARGEST_EXTENT_KEPT_BY_ALLOCATOR = 128 * 1024  # a larger one may have gone back to the kernel
+
+
+@dataclass
+class Scan:
+    reach: Reachability
+    mappings: list[Mapping]
+    stacks: list[tuple[int, int, int]]  # start, end and thread
+
+
+class Scanner:
+    """One look at a process. Make it while the threads are stopped and the events drained.
+
+    Its methods raise ProcessLookupError if the process goes away.
+    """
+
+    def __init__(
+        self, image: Image, ledger: Ledger, states: list[ThreadState], exact: bool, exiting: bool
+    ) -> None:
+        """`exact`: the table has had every allocation and free since it began, not a sample."""
+        self._image, self._ledger, self._exact = image, ledger, exact
+        self._mappings = read_mappings(image.pid, states[0].thread)
+        if not self._mappings:
+            raise ProcessLookupError
+        self._threads = [
+            roots.ThreadRoots(image, state, exiting and state is states[0]) for state in states
+        ]
+        self._dead = [
+            *image.private_ranges,
+            *roots.dead_frames(image, self._mappings, self._threads),
+            *roots.main_arena(image, self._mappings),
+        ]
+        self._heaps = as_ranges(roots.glibc_heaps(image, self._mappings) if exact else ())
+
+    @staticmethod
+    def may_fit(thread: int, seconds: float) -> bool:
+        size = 1024 * procfs.kilobytes(thread, "RssAnon", "RssShmem", "VmSwap")
+        return size / _BYTES_READ_PER_SECOND < seconds
+
+    def search(self, meanwhile: Callable[[int], None] | None = None) -> Iterator[Candidates]:
+        """`meanwhile` is called often, with the number of bytes just read."""
+        writable = [mapping for mapping in self._mappings if mapping.path != "[vsyscall]"]
+        lowest, span = writable[0].start, writable[-1].end - writable[0].start
+        for address, words in self._image.memory.data(self._mappings):
+            yield candidates(address, words, lowest, span)
+            if meanwhile:
+                meanwhile(words.nbytes)
+
+    def search_until(self, deadline: float) -> list[Candidates] | None:
+        found = []
+        for batch in self.search():
+            found.append(batch)
+            if time.monotonic() > deadline:
+                return None
+        return found
+
+    def judge(self, found: Iterable[Candidates]) -> Scan:
+        """The table must still be as it was when the threads were stopped."""
+        blocks = self._ledger.live_blocks()
+        if Family.POOL in self._ledger.layers:
+            blocks = self._without_destroyed_pools(blocks)
+        dead = np.concatenate([as_ranges(self._dead), self._free_space(blocks)])
+        graph = pointer_graph(blocks, dead)
+        for batch in found if len(blocks) else ():
+            graph.link(batch)
+        return self._mark(blocks, graph)
+
+    def judge_running(self, meanwhile: Callable[[int], None]) -> Scan:
+        """Read the memory while the process runs; `meanwhile` must keep the table up to date."""
+        blocks = self._ledger.live_blocks()
+        graph = pointer_graph(blocks, as_ranges(self._image.private_ranges))
+        for batch in self.search(meanwhile):
+            graph.link(batch)
+        meanwhile(0)
+        # The memory of a block that has gone may belong to a newer one, which is a root.
+        gone = ~are_among(blocks, self._ledger.live_blocks())
+        graph.add_roots(np.ascontiguousarray(blocks["address"][gone]), PINNED)
+        scan = self._mark(blocks, graph)
+        scan.reach.probable = True
+        return scan
+
+    def _mark(self, blocks: Blocks, graph: PointerGraph) -> Scan:
+        for thread in self._threads:
+            graph.add_roots(thread.values, register_origin(thread.thread))
+        # The loader keeps some of its blocks in ways that no scan sees.
+        in_use = np.flatnonzero(np.bincount(blocks["site"])).tolist()
+        loaders = np.isin(
+            blocks["site"], [site for site in in_use if is_loaders(self._image, site)]
+        )
+        graph.add_roots(np.ascontiguousarray(blocks["address"][loaders]), PINNED)
+        stacks = roots.stack_mappings(self._mappings, self._threads)
+        return Scan(
+            Reachability(blocks, *graph.mark()),
+            self._mappings,
+            [(mapping.start, mapping.end, thread.thread) for mapping, thread in stacks],
+        )
+
+    def _free_space(self, blocks: Blocks) -> Ranges:
+        """Memory where pointers are stale for certain."""
+        heap = self._ledger.heap
+        # A realloc in flight has its block's pointers in memory that counts as free.
+        if not self._exact or any(table.resizes_in_flight for table in self._ledger.tables):
+            return as_ranges(())
+        freed = np.concatenate([table.freed_blocks() for table in self._ledger.tables])
+        small = extents(freed[freed["size"] < _LARGEST_EXTENT_KEPT_BY_ALLOCATOR])
+        # Even a small extent may have been unmapped with its neighbours, and mapped for other use.
+        mappings = as_ranges(mapping[:2] for mapping in self._mappings)
+        live = np.searchsorted(blocks["address"], mappings)
+        still_a_heap = merged(np.concatenate([mappings[live[:, 0] < live[:, 1]], self._heaps]))
+        small = small[_lie_in(small[:, 0], still_a_heap)]
+        if not heap.whole or Family.POOL in self._ledger.layers:
+            return small
+        heaps = self._heaps.copy()
+        if self._image.loader is None and len(heaps):
+            # A static program has its thread-local storage before the first chunk.
+            seen = np.concatenate([blocks["address"], freed["address"], heaps[0, 1:]])
+            heaps[0, 0] = seen[seen >= heaps[0, 0]].min()
+        return np.concatenate([small[~_lie_in(small[:, 0], merged(heaps))], heaps])
+
+    def _without_destroyed_pools(self, blocks: Blocks) -> Blocks:
+        """Freeing a pool's memory as a whole frees its blocks."""
+        outer = extents(self._ledger.heap.live_blocks())
+        starts = blocks["address"]
+        freed = merged(np.concatenate([extents(self._ledger.heap.freed_blocks()), self._heaps]))
+        pooled = are_among(blocks, self._ledger.layers[Family.POOL].live_blocks())
+        mapped = _lie_in(starts, as_ranges(mapping[:2] for mapping in self._mappings))
+        return blocks[~pooled | _lie_in(starts, outer) | (mapped & ~_lie_in(starts, freed))]
+
+
+def _lie_in(addresses: NDArray[np.uint64], ranges: Ranges) -> NDArray[np.bool_]:
+    """The ranges are sorted and apart."""
+    return np.searchsorted(ranges.ravel(), addresses, side="right") % 2 == 1

@@ -1,0 +1,90 @@
+"""What a site's stack says about who made the call."""
+
+import re
+from itertools import takewhile
+
+from memtrace.binary.demangle import demangle_all
+from memtrace.capture.image import Image
+from memtrace.capture.stacks import Location, RawStack
+from memtrace.process.modules import Module
+
+_RUNTIMES = (
+    "libc.so",
+    "libc.musl",
+    "libstdc++.so",
+    "libc++.so",
+    "libc++abi.so",
+    "libgcc_s.so",
+    "ld-",
+)
+_RUNTIME_FUNCTIONS = ("_IO_file_doallocate", "_IO_wfile_doallocate", "_dl_", "_nl_", "__libc_")
+_OPENERS = re.compile(
+    r".*(fopen|fdopen|popen|fmemopen|memstream|tmpfile|fopencookie)(64|_internal)?"
+)
+_NEW_AND_DELETE = ("_Znw", "_Zna", "_Zdl", "_Zda")
+
+
+def function_at(location: Location) -> str:
+    symbol = location.elf.symbol_at(location.address) if location.elf else None
+    return symbol.name if symbol else ""
+
+
+def variable_at(module: Module, address: int) -> str | None:
+    symbol = module.elf.symbol_at(address - module.bias)
+    return symbol and demangle_all([symbol.name]).get(symbol.name, symbol.name)
+
+
+def is_loaders(image: Image, site: int) -> bool:
+    """Whether glibc's loader made the call. musl's loader is its whole C library."""
+    locations, loader = image.stacks[site].locations, image.loader
+    if not (locations and loader and locations[0].elf is loader.elf):
+        return False
+    return all(allocator.elf is not loader.elf for allocator in image.allocators)
+
+
+def is_judged(image: Image, site: int) -> bool:
+    """Whether a free here of something that is no live block is the program's fault.
+
+    The loader frees blocks from before the allocator was loaded. When a thread ends, glibc passes
+    the blocks in its cache through free a second time.
+    """
+    locations = image.stacks[site].locations
+    if not locations or is_loaders(image, site):
+        return False
+    elf, address = locations[0]
+    return not any(
+        address in code
+        for allocator in image.allocators
+        if allocator.elf is elf
+        for code in allocator.internal_code
+    )
+
+
+def is_runtime(location: Location) -> bool:
+    if location.elf and (location.elf.soname or "").startswith(_RUNTIMES):
+        return True
+    return function_at(location).startswith(_RUNTIME_FUNCTIONS)
+
+
+def opens_a_stream(locations: tuple[Location, ...]) -> bool:
+    """The C library lists its open streams, but closing them is up to the program."""
+    calls = [function_at(location) for location in takewhile(is_runtime, locations)]
+    return any(_OPENERS.fullmatch(name) for name in calls) or _is_fopens_helper(locations[0])
+
+
+def _is_fopens_helper(location: Location) -> bool:
+    """fopen jumps to a helper just before it, which has no public name."""
+    fopen = location.elf.symbol("fopen") if location.elf else None
+    return (
+        fopen is not None
+        and not function_at(location)
+        and 0 < fopen.address - location.address < 512
+    )
+
+
+def from_allocators_caller(stack: RawStack) -> RawStack:
+    """C++'s new and delete reach the probes through malloc and free, but are the allocator too."""
+    locations, allocator = stack.locations, stack.allocator
+    while len(locations) > 1 and (name := function_at(locations[0])).startswith(_NEW_AND_DELETE):
+        locations, allocator = locations[1:], name
+    return RawStack(locations, stack.cut, allocator)
