@@ -23,6 +23,17 @@ def _kinds(_context: click.Context, _option: object, values: tuple[str, ...]) ->
     return [kind for kind in KINDS if kind in chosen or "all" in chosen]
 
 
+def _require_gdb(_context: click.Context, _option: object, wanted: bool) -> bool:
+    if wanted:
+        from memtrace.tracer.debugger import find_gdb
+
+        find_gdb()
+    return wanted
+
+
+gdb_option = click.option(
+    "--gdb", is_flag=True, callback=_require_gdb, help="Open gdb at the first bad free or error."
+)
 fail_on_option = click.option(
     "--fail-on",
     metavar="KIND,...",

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
@@ -58,7 +59,7 @@ class Debugger:
     def wants(self, pid: int) -> bool:
         return pid in self._errors and not self._used
 
-    def take_over(self, pid: int) -> None:
+    def take_over(self, pid: int, let_go: Callable[[int], None]) -> None:
         """Returns when gdb has ended. The process then runs on untraced, if it still lives."""
         self._used = True
         finding, user = self._errors[pid], user_of(pid)
@@ -69,7 +70,7 @@ class Debugger:
             # A process has one tracer at a time. SIGSTOP keeps it in place between the two.
             self._keeper.pause(pid, _PAUSE_SECONDS)
             signal.pidfd_send_signal(process, signal.SIGSTOP)
-            self._keeper.let_go(pid)
+            let_go(pid)
             if user:
                 self._output.say("starting gdb: `bt` shows the stack, `kill` ends the program")
                 _run_gdb(finding, user)
