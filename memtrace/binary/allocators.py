@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from memtrace.analysis.events import Family
 from memtrace.binary import entry_points
-from memtrace.binary.elf import ElfFile, per_file
+from memtrace.binary.elf import ElfFile
 from memtrace.binary.signatures import (
     CustomAllocator,
     Role,
@@ -14,6 +14,7 @@ from memtrace.binary.signatures import (
     parse_custom,
     parse_signatures,
 )
+from memtrace.binary.stripped import borrow_symbols, built_in_allocator, is_stripped
 
 __all__ = [
     "Allocator",
@@ -21,6 +22,8 @@ __all__ = [
     "Function",
     "Role",
     "find_allocators",
+    "frees_in_bulk",
+    "hidden_allocator",
     "is_sanitized",
     "mapping_functions",
     "parse_custom",
@@ -68,6 +71,8 @@ class Allocator:
 def find_allocators(elf: ElfFile, custom: Sequence[CustomAllocator] = ()) -> list[Allocator]:
     taken: set[int] = set()
     found = []
+    if is_stripped(elf) and (custom or _is_static_program(elf) or hidden_allocator(elf)):
+        borrow_symbols(elf)
     for name, functions in [*_built_in(elf), *_pools(elf, custom)]:
         distinct = []
         for function in functions:
@@ -77,6 +82,19 @@ def find_allocators(elf: ElfFile, custom: Sequence[CustomAllocator] = ()) -> lis
         if distinct:
             found.append(Allocator(name, tuple(distinct), elf))
     return found
+
+
+def hidden_allocator(elf: ElfFile) -> str | None:
+    """A known allocator in the file whose own entry points have been stripped of their names."""
+    if not is_stripped(elf) or any(_prefixed(elf)):
+        return None
+    return built_in_allocator(elf)
+
+
+def frees_in_bulk(elf: ElfFile) -> bool:
+    """Whether the file's code may end a mimalloc heap, and so its blocks, with no call of free."""
+    name = "mi_heap_destroy"
+    return elf.imports(name) or bool(elf.symbol(name) and "mimalloc" not in (elf.soname or ""))
 
 
 def mapping_functions(elf: ElfFile) -> list[Function]:
@@ -94,7 +112,6 @@ def is_sanitized(elf: ElfFile) -> bool:
     )
 
 
-@per_file
 def _built_in(elf: ElfFile) -> list[tuple[str, list[Function]]]:
     # Before glibc 2.34 the loader exports a minimal malloc, whose blocks are never freed.
     if (elf.soname or "").startswith("ld-linux"):
@@ -164,6 +181,10 @@ def _c_library(elf: ElfFile) -> str | None:
     if _defines(elf, "_dlstart") or _defines(elf, "__init_libc"):
         return "musl"
     return None
+
+
+def _is_static_program(elf: ElfFile) -> bool:
+    return not elf.needed and not elf.soname
 
 
 def _pools(elf: ElfFile, custom: Sequence[CustomAllocator]) -> Iterator[tuple[str, list[Function]]]:

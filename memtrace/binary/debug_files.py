@@ -18,9 +18,9 @@ def has_dwarf(elf: ElfFile) -> bool:
 
 
 class DebugFiles:
-    def __init__(self, roots: Sequence[str]) -> None:
+    def __init__(self, roots: Sequence[str], servers: bool = True) -> None:
         self._roots = [*roots, SYSTEM_ROOT]
-        self._servers = Debuginfod()
+        self._servers = Debuginfod() if servers else None
 
     def find(self, elf: ElfFile) -> ElfFile:
         """`elf` itself if it needs no other file, or has none."""
@@ -49,13 +49,13 @@ class DebugFiles:
             for file in files:
                 if file.build_id == build_id:
                     return file
-        return self._servers.fetch(build_id)
+        return self._servers.fetch(build_id) if self._servers else None
 
     def _by_name(self, elf: ElfFile, name: str) -> Iterator[ElfFile]:
         folder = PurePosixPath(elf.path).parent
         for path in (folder / name, folder / ".debug" / name):
             # The link may name the stripped file itself.
-            yield from filter(has_dwarf, _in_target(elf, str(path)))
+            yield from filter(_has_symbols, _in_target(elf, str(path)))
         for root in self._roots:
             yield from _in_target(elf, f"{root}/{folder}/{name}")
 
@@ -68,6 +68,10 @@ class DebugFiles:
                 yield ElfFile(
                     reopen_regular(os.open(f"{root}/{name}", os.O_PATH)), f"{root}/{name}"
                 )
+
+
+def _has_symbols(file: ElfFile) -> bool:
+    return has_dwarf(file) or (bool(file.section(".symtab")) and not file.section(".text"))
 
 
 def _in_target(elf: ElfFile, path: str) -> Iterator[ElfFile]:
