@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from memtrace.report import frames
 from memtrace.report.kinds import KINDS
-from memtrace.report.model import Dependent, Finding, Holder, Report, Stack
+from memtrace.report.model import Finding, Holder, Report, Stack
 from memtrace.report.wording import clipped, counted, duration, size
 
 _OPERATORS = {"_Znw": "new", "_Zna": "new[]", "_Zdl": "delete", "_Zda": "delete[]"}
@@ -113,7 +113,13 @@ def _call(symbol: str | None) -> str:
 def remedy(finding: Finding) -> str:
     maker = _call(finding.allocated_by)
     release = _RELEASES.get(maker, "free")
+    allocated = finding.stacks.allocated
+    library_call = frames.through(allocated, frames.headline(allocated))
     match finding.kind:
+        case "leak" if "_shared" in library_call or "shared_ptr" in library_call:
+            return "Look for shared_ptrs that point to each other, and make one of them a weak_ptr."
+        case "leak" if library_call and maker in _RELEASES:
+            return "Make sure that the object that owns this memory is destroyed."
         case "leak" if finding.dependents:
             return f"Release what the block points to, then the block itself, with {release}."
         case "leak" if maker in _RELEASES:
@@ -148,17 +154,6 @@ def labelled_stacks(finding: Finding) -> list[tuple[str, Stack]]:
     return [(label, stack) for label, stack in pairs if stack]
 
 
-def dependents_by_line(finding: Finding) -> list[Dependent]:
-    """Largest first. The nodes of a tree come from one line by many stacks."""
-    lines: dict[str, Dependent] = {}
-    for each in finding.dependents:
-        line = frames.describe(frames.headline(each.stack), "")
-        total = lines.setdefault(line, Dependent(0, 0, each.stack))
-        total.count += each.count
-        total.bytes += each.bytes
-    return sorted(lines.values(), key=lambda total: -total.bytes)
-
-
 def facts(finding: Finding, directory: str, verbose: bool = False) -> Iterator[str]:
     """What else is known, a line each."""
     if finding.note:
@@ -189,7 +184,11 @@ def facts(finding: Finding, directory: str, verbose: bool = False) -> Iterator[s
 
 def holder_chain(holder: Holder, directory: str) -> str:
     root = {
-        "global": f"the global {holder.name}",
+        "global": (
+            f"a global at {frames.base_name(holder.name)}"
+            if holder.name.startswith("/")
+            else f"the global {frames.shortened(holder.name)}"
+        ),
         "stack": f"the stack of {holder.name}",
         "register": f"a register of {holder.name}",
         "memory": holder.name,

@@ -15,7 +15,9 @@ _RUNTIME_MODULE = re.compile(
 )
 _SYSTEM_FILE = re.compile(r"/usr/(local/)?include/|/usr/lib/|/rustc/|.*/(include/c\+\+|\.cargo)/")
 _STARTUP = re.compile(r"(_start|__libc_start_\w+|start_thread|_*(GI_+)?clone3?)(@|$)")
-_STANDARD_FUNCTION = re.compile(r"(\S+ )?<?(std|__gnu_cxx|core|alloc)::|operator (new|delete)")
+_STANDARD_FUNCTION = re.compile(
+    r"(\S+ )?<?(std|__gnu_cxx|core|alloc)::|operator (new|delete)|_ZN?K?St"
+)
 _TOKEN = re.compile(
     r"\boperator ?(?:<=>|<<=?|>>=?|->\*?|\(\)|[<>]=?) ?|\(anonymous namespace\)|->|[<>()]|\w+|.",
     re.DOTALL,
@@ -140,7 +142,7 @@ def _in_full(frame: Frame, directory: str) -> str:
 @lru_cache(_REMEMBERED)
 def shortened(name: str) -> str:
     """A C++ or Rust name without its parameters and template arguments."""
-    if not ("::" in name or name.endswith((")", ">"))) or name.startswith("(stack"):
+    if not ("::" in name or name.endswith((")", ">", "]"))) or name.startswith("(stack"):
         return name
     kept: list[str] = []
     depth = 0

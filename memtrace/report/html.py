@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from memtrace.report import explain, frames, overview, verdict
+from memtrace.report import explain, frames, grouping, overview, verdict
 from memtrace.report.flame import CallTree
 from memtrace.report.formats import WEIGHTS
 from memtrace.report.model import Frame, Report, Site
@@ -27,6 +27,7 @@ def render(report: Report) -> bytes:
     fill = partial(
         _environment().get_template("report.html").render,
         report=report,
+        findings=verdict.ranked(grouping.condensed(report.findings)),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         excerpt=partial(_excerpt, report),
@@ -58,6 +59,7 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "explain": explain,
         "frames": frames,
+        "grouping": grouping,
         "overview": overview,
         "verdict": verdict,
     }

@@ -9,11 +9,12 @@ from memtrace.report.wording import printable
 
 
 def render(report: Report) -> bytes:
+    summary = [verdict(report, report.findings), *overview.totals(report), *report.notes]
     root = ElementTree.Element("testsuites", name="memtrace")
     suite = _add(root, "testsuite", name="memtrace", time=f"{report.summary.seconds:.3f}")
     check = _add(suite, "testcase", classname="memtrace", name="the check is complete")
     if not report.complete:
-        error = _add(check, "error", type="incomplete", message=verdict(report))
+        error = _add(check, "error", type="incomplete", message=summary[0])
         error.text = text.join(map(text.Line, report.gaps))
     page = text.Page(report, verbose=False)
     names: dict[str, int] = {}
@@ -31,7 +32,6 @@ def render(report: Report) -> bytes:
         else:
             outcome = _add(case, "skipped", message=explain.sentence(finding))
         outcome.text = text.join(page.finding(finding))
-    summary = [verdict(report), *overview.totals(report), *report.notes]
     _add(suite, "system-out").text = text.join(map(text.Line, summary))
     counts = {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}
     for attribute, path in counts.items():

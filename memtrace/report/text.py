@@ -5,8 +5,9 @@ from itertools import groupby, islice
 from typing import NamedTuple
 
 from memtrace.report import explain, frames, overview
+from memtrace.report.grouping import condensed, dependents_by_line
 from memtrace.report.model import Finding, Frame, Report, Site, Stack
-from memtrace.report.verdict import fails, standalone, verdict
+from memtrace.report.verdict import fails, ranked, verdict
 from memtrace.report.wording import clipped, counted, printable, size
 
 SCREEN_LINES = 48
@@ -28,8 +29,10 @@ def render(report: Report) -> bytes:
 
 def layout(report: Report, verbose: bool = False, colour: bool = False) -> str:
     page = Page(report, verbose)
-    head, foot = list(page.head()), list(page.foot())
-    return join([*head, *page.findings(SCREEN_LINES - len(head) - len(foot)), *foot], colour)
+    findings = report.findings if verbose else ranked(condensed(report.findings))
+    head, foot = list(page.head(findings)), list(page.foot())
+    body = page.findings(findings, SCREEN_LINES - len(head) - len(foot))
+    return join([*head, *body, *foot], colour)
 
 
 def join(lines: Iterable[Line], colour: bool = False) -> str:
@@ -45,17 +48,16 @@ class Page:
         self.verbose = verbose
         self.directory = report.directory
 
-    def head(self) -> Iterator[Line]:
+    def head(self, findings: list[Finding]) -> Iterator[Line]:
         report = self.report
         if any(fails(finding, report) for finding in report.findings):
             style = RED
         else:
             style = GREEN if report.complete and not report.findings else YELLOW
-        yield Line(f"memtrace: {verdict(report)}", style)
+        yield Line(f"memtrace: {verdict(report, findings)}", style)
         yield from self._remarks("incomplete", report.gaps, YELLOW)
 
-    def findings(self, room: int) -> Iterator[Line]:
-        waiting = self.report.findings if self.verbose else standalone(self.report.findings)
+    def findings(self, waiting: list[Finding], room: int) -> Iterator[Line]:
         for position, finding in enumerate(waiting):
             lines = [Line(), *self.finding(finding)]
             reserved = min(len(waiting) - position - 1, MOST_HEADINGS + 2)
@@ -142,22 +144,24 @@ class Page:
         return " < ".join(steps)
 
     def _dependents(self, finding: Finding) -> Iterator[Line]:
-        dependents = explain.dependents_by_line(finding)
+        dependents = dependents_by_line(finding)
         shown = dependents if self.verbose else dependents[:MOST_DEPENDENTS]
+        root = frames.describe(frames.headline(finding.stacks.allocated), self.directory)
         for each in shown:
             frame = frames.headline(each.stack)
+            name = frames.describe(frame, self.directory)
             held = explain.amount("leak", each.count, each.bytes)
-            yield Line(f"  lost with it: {held} from {frames.describe(frame, self.directory)}")
-            if frame != frames.headline(finding.stacks.allocated):
+            yield Line(f"  indirectly lost with it: {held} from {name}")
+            if name != root:
                 yield from self._source(frame)
         if hidden := len(dependents) - len(shown):
-            yield Line(f"  lost with it: blocks from {counted(hidden, 'other line')}")
+            yield Line(f"  indirectly lost with it: blocks from {counted(hidden, 'other line')}")
 
     def _site(self, held: int, site: Site) -> Iterator[Line]:
         error = "" if site.error_bytes is None else f" ± {size(site.error_bytes):<12}"
         trend = f"  [{overview.trend(site)}]" if site.verdict else ""
         yield Line(f"  {size(held):>12}{error}  {overview.site_name(site, self.directory)}{trend}")
-        if site.holder and (self.verbose or site.live_bytes >= 64 << 10):
+        if site.holder and (self.verbose or not all(map(frames.is_runtime, site.stack))):
             yield Line(f"{'':16}{explain.holder_chain(site.holder, self.directory)}", DIM)
 
     def _remarks(self, label: str, remarks: list[str], style: str) -> Iterator[Line]:

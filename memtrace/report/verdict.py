@@ -20,12 +20,6 @@ def ranked(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=rank)
 
 
-def standalone(findings: list[Finding]) -> list[Finding]:
-    """All but the indirect leaks that are shown under their root."""
-    hanging = {each.stack for finding in findings for each in finding.dependents}
-    return [f for f in findings if f.kind != "indirect-leak" or f.stacks.allocated not in hanging]
-
-
 def total_bytes(finding: Finding) -> int:
     return finding.bytes + sum(dependent.bytes for dependent in finding.dependents)
 
@@ -38,9 +32,12 @@ def failures(report: Report) -> list[Finding]:
     return [finding for finding in report.findings if fails(finding, report)]
 
 
-def verdict(report: Report) -> str:
-    """Says "no problems" only of a complete check, and names what the mode cannot see."""
-    tally = Counter((finding.probable, str(finding.kind)) for finding in report.findings)
+def verdict(report: Report, findings: list[Finding]) -> str:
+    """Says "no problems" only of a complete check, and names what the mode cannot see.
+
+    `findings` are those of the report, as the reader is to see them listed.
+    """
+    tally = Counter((finding.probable, str(finding.kind)) for finding in findings)
     found = [
         counted(tally[probable, kind], adjective + info.title, adjective + info.plural)
         for probable, adjective in ((False, ""), (True, "probable "))

@@ -73,6 +73,24 @@ def test_library_frames_are_folded():
     assert "msort" in text.layout(saved, verbose=True)
 
 
+def test_recursion_is_one_finding_and_another_caller_is_a_second():
+    new, left, right = (own("insert", line) for line in (10, 11, 12))
+    ways = [(new,), (new, left), (new, right, left), (new, left, own("load", 30))]
+    page = text.layout(report(*(finding("leak", stack(*way)) for way in ways)))
+    assert page.startswith("memtrace: found 2 leaks\n")
+    assert "96 bytes in 3 blocks were never freed" in page
+
+
+def test_the_remedy_fits_the_way_that_the_block_was_made():
+    def remedy(*inner):
+        leak = finding("leak", stack(*map(library, inner)), allocated_by="_Znwm")
+        return text.layout(report(leak)).partition("Fix: ")[2]
+
+    assert remedy().startswith("Call delete ")
+    assert "weak_ptr" in remedy("std::make_shared<Person>()")
+    assert "is destroyed" in remedy("std::vector<int>::resize(long)")
+
+
 def test_sampled_sites_show_their_verdict_and_error():
     sampled = site(stack(), 3 << 20, verdict="too-early", error_bytes=1 << 20, growth_per_hour=2e7)
     page = text.layout(report(mode="sample", sites=[sampled]))
