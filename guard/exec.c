@@ -71,8 +71,8 @@ static char *const *restore(char *const *environment, char **copy, char *preload
     restore(environment, __builtin_alloca((length_of(environment) + ADDED_ENTRIES) * 8),           \
             __builtin_alloca(preload_bytes(environment)))
 
-static void expect(long pid, const char *path, bool wait) {
-    link_note(NOTE_EXEC, pid, path, strnlen(path, PAGE), wait);
+static void expect(long pid, u64 since, const char *path, bool wait) {
+    link_note(NOTE_EXEC, pid, since, path, strnlen(path, PAGE), wait);
 }
 
 static void before_exec(const char *path) {
@@ -82,11 +82,12 @@ static void before_exec(const char *path) {
         owns_heap = false;
     if (owns_heap)
         check_before_leaving(NULL, false);
-    expect(system_call(__NR_getpid, 0, 0, 0, 0), path, owns_heap && !link_has_stops());
+    expect(system_call(__NR_getpid, 0, 0, 0, 0), monotonic_ns(), path,
+           owns_heap && !link_has_stops());
 }
 
 static int exec_failed(int result) {
-    link_note(NOTE_EXEC_FAILED, system_call(__NR_getpid, 0, 0, 0, 0), NULL, 0, false);
+    link_note(NOTE_EXEC_FAILED, system_call(__NR_getpid, 0, 0, 0, 0), 0, NULL, 0, false);
     return result;
 }
 
@@ -155,12 +156,13 @@ LIST_FORM(execlp, execvpe, false)
                     const posix_spawnattr_t *attributes, char *const arguments[],                  \
                     char *const environment[]) {                                                   \
         pid_t child;                                                                               \
+        u64 since = monotonic_ns();                                                                \
         start_if_needed();                                                                         \
         char *const *guarded = WITH_GUARD(environment);                                            \
         pid = pid ?: &child;                                                                       \
         int error = NEXT(name)(pid, path, actions, attributes, arguments, guarded);                \
         if (!error)                                                                                \
-            expect(*pid, path, false);                                                             \
+            expect(*pid, since, path, false);                                                      \
         return error;                                                                              \
     }
 
@@ -170,7 +172,7 @@ SPAWN_FORM(posix_spawnp)
 /* These start a shell from inside libc, with the environment as it is. */
 static void before_shell(void) {
     if (guard.traced && !(preloads_guard(environ) && environment_value(environ, "MEMTRACE_LINK")))
-        link_note(NOTE_REMARK, REMARK_UNGUARDED_SHELL, NULL, 0, false);
+        link_note(NOTE_REMARK, REMARK_UNGUARDED_SHELL, 0, NULL, 0, false);
 }
 
 EXPORT int system(const char *command) {

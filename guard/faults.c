@@ -81,6 +81,8 @@ __attribute__((noinline)) void report(struct call *call, struct fault fault,
     fault.freed = stack_number(call, fault.freed);
     fault.detected = stack_number(call, fault.detected);
     writer_note(&guard.writer, call->lane, NOTE_FAULT, 0, 0, &fault, sizeof fault);
+    if (is_new)
+        link_hold_for_debugger();
     if (is_new && faults_kept() <= FAULTS_WORTH_A_WAIT)
         writer_await(&guard.writer, call->lane, 0);
 }
@@ -111,9 +113,9 @@ static void say_what_happened(const struct fault *fault) {
             fault->address);
     else
         say("%s: %s at offset %lld of a %sblock of %llu bytes at %#llx", kind,
-            fault->access == ACCESS_NONE   ? entry_of(fault->detected)
-            : fault->access == ACCESS_READ ? "read"
-                                           : "write",
+            fault->access == ACCESS_NONE  ? entry_of(fault->detected)
+            : fault->access & ACCESS_READ ? "read"
+                                          : "write",
             offset, fault->freed ? "freed " : "", fault->size, fault->block);
 }
 
@@ -142,7 +144,7 @@ void tell_news(void) {
     if (guard.fences_ran_out && REPLACE(told_of_fences, false, true)) {
         if (speaks)
             say("too many blocks are live to fence them all; the others get redzones only");
-        link_note(NOTE_REMARK, REMARK_UNFENCED, NULL, 0, false);
+        link_note(NOTE_REMARK, REMARK_UNFENCED, 0, NULL, 0, false);
     }
     if (serial)
         say("halting at allocation %llu", serial);

@@ -113,8 +113,9 @@ bool fence_explains(u64 address, bool write, u64 ip, u64 sp, u64 bp) {
                                : address < block.start ? FAULT_UNDERFLOW
                                                        : FAULT_OVERFLOW;
         stack_capture(&call, ip + 1, sp, bp, ENTRY_NONE);
-        struct fault fault = {
-            .kind = kind, .address = address, .access = write ? ACCESS_WRITE : ACCESS_READ};
+        struct fault fault = {.kind = kind,
+                              .address = address,
+                              .access = (write ? ACCESS_WRITE : ACCESS_READ) | ACCESS_CAUGHT};
         report(&call, fault, &block);
     }
     block.record->reported = true;

@@ -63,7 +63,7 @@ struct settings {
     u64 fill_freed, fill_freed_byte;
     u64 fence, fence_below, fence_every;
     u64 fill_new, fill_new_byte, fill_new_limit;
-    u64 quarantine, max_allocation, heap_limit, halt, halt_at;
+    u64 quarantine, max_allocation, heap_limit, halt, halt_at, depth;
     char log[PAGE];
 };
 
@@ -78,7 +78,7 @@ enum fault_kind {
     FAULT_HEAP_LIMIT,
     FAULT_RECORDS,
 };
-enum access { ACCESS_NONE, ACCESS_READ, ACCESS_WRITE };
+enum access { ACCESS_NONE, ACCESS_READ, ACCESS_WRITE, ACCESS_CAUGHT = 4 /* at the instruction */ };
 
 struct fault {
     u64 address, block, size, limit, time; /* `block` is 0 if there is none */
@@ -100,8 +100,6 @@ struct guard {
     struct span *spans, *huge_spans;
     u64 *stack_words;
     u64 range_count, fault_count;
-    struct shard *shards_address;
-    struct writer *writer_address;
     struct settings settings;
     struct range ranges[MOST_RANGES];
     struct fault faults[MOST_FAULTS];
@@ -231,9 +229,10 @@ const char *environment_value(char *const *environment, const char *name);
 void settings_read(const char *text);
 
 /* link.c */
-void link_open(const char *text);
-void link_note(u8 kind, u64 first, const void *payload, u64 bytes, bool wait);
+void link_open(const char *text, u32 parent);
+void link_note(u8 kind, u64 first, u64 second, const void *payload, u64 bytes, bool wait);
 bool link_has_stops(void);
+void link_hold_for_debugger(void);
 
 /* process.c, exec.c, libraries.c */
 void start_if_needed(void);

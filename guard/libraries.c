@@ -28,12 +28,12 @@ void libraries_start(void) {
         return;
     if (!guard.traced)
         say("another malloc comes before the guard's, so its blocks are not checked");
-    link_note(NOTE_REMARK, REMARK_OWN_MALLOC, NULL, 0, false);
+    link_note(NOTE_REMARK, REMARK_OWN_MALLOC, 0, NULL, 0, false);
 }
 
 static __attribute__((noinline)) void forget_code(void) {
     stacks_restart(false);
-    link_note(EVENT_LIBRARIES, 0, NULL, 0, false);
+    link_note(EVENT_LIBRARIES, 0, 0, NULL, 0, false);
 }
 
 /* libc unloads libraries without calling dlclose, but the loader always frees its records. */
@@ -44,6 +44,6 @@ void notice_unloading(const struct caller *caller) {
 
 /* The reader must have named the library's stacks while it is still there. */
 EXPORT int dlclose(void *library) {
-    link_note(NOTE_UNLOADING, 0, NULL, 0, true);
+    link_note(NOTE_UNLOADING, 0, 0, NULL, 0, true);
     return NEXT(dlclose)(library);
 }

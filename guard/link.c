@@ -1,22 +1,25 @@
 /* The link to memtrace. Each address space makes a ring and hands it over through a socket. It
  * waits for no answer and keeps no descriptor, so the program may close them all. */
 #include <fcntl.h>
-#include <stdlib.h>
+#include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include "guard.h"
 
-/* MEMTRACE_LINK is the socket's name, a secret, and 1 if the processors' ticks agree. */
+/* MEMTRACE_LINK is the socket's name, a secret, and a digit made of these flags. */
+enum { TICKS_AGREE = 1, HOLDS_ERRORS = 2 };
 enum { NAME_BYTES = 32, SECRET_BYTES = 32, LINK_BYTES = NAME_BYTES + SECRET_BYTES + 1 };
 enum { LONGEST_LANE = 1 << 20, SHORTEST_LANE = 1 << 13 };
 
 struct greeting {
     char secret[SECRET_BYTES];
-    u64 state, forks;
+    u64 state, started;
+    u64 parent; /* the parent's pid after a fork, 0 after exec */
 };
 
 static char link_text[LINK_BYTES];
@@ -33,8 +36,8 @@ static u64 longest_lane(void) {
                                                : longest; /* or SIGXFSZ would kill the program */
 }
 
-static bool greet(long connection, int ring) {
-    struct greeting greeting = {.state = (u64)&guard, .forks = guard.forks};
+static bool greet(long connection, int ring, u32 parent) {
+    struct greeting greeting = {.state = (u64)&guard, .started = guard.started, .parent = parent};
     memcpy(greeting.secret, link_text + NAME_BYTES, SECRET_BYTES);
     union {
         struct cmsghdr header;
@@ -48,7 +51,7 @@ static bool greet(long connection, int ring) {
     return system_call(__NR_sendmsg, connection, (long)&message, MSG_NOSIGNAL, 0) > 0;
 }
 
-static void hand_over_ring(long connection) {
+static void hand_over_ring(long connection, u32 parent) {
     u64 longest = longest_lane(), bytes = ring_bytes(longest);
     long file = system_call(__NR_memfd_create, (long)"memtrace-ring",
                             MFD_CLOEXEC | MFD_ALLOW_SEALING, 0, 0);
@@ -60,18 +63,18 @@ static void hand_over_ring(long connection) {
         system_call(__NR_madvise, (long)ring, bytes, MADV_DONTDUMP, 0);
         struct ucred reader = {0};
         getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &reader, &(socklen_t){sizeof reader});
-        bool ticks_agree = link_text[LINK_BYTES - 1] == '1';
+        bool ticks_agree = link_text[LINK_BYTES - 1] & TICKS_AGREE;
         writer_open(&guard.writer, ring,
                     (struct writer_options){longest, reader.pid, true, ticks_agree});
         guard.ranges[0] = (struct range){.start = (u64)ring, .end = (u64)ring + bytes};
-        ring->closed = !greet(connection, file);
+        ring->closed = !greet(connection, file, parent);
     }
     system_call(__NR_close, file, 0, 0, 0);
 }
 
 /* With `text` NULL, links a forked child as its parent was. If memtrace cannot be reached, the
  * program runs on and memtrace, if it lives, misses the process and says so. */
-void link_open(const char *text) {
+void link_open(const char *text, u32 parent) {
     if (text && strlen(text) == LINK_BYTES)
         memcpy(link_text, text, LINK_BYTES);
     guard.ranges[0] = (struct range){0};
@@ -81,7 +84,7 @@ void link_open(const char *text) {
         system_call(__NR_socket, AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, 0);
     u64 length = offsetof(struct sockaddr_un, sun_path) + 1 + NAME_BYTES;
     if (!system_call(__NR_connect, connection, (long)&address, length, 0))
-        hand_over_ring(connection);
+        hand_over_ring(connection, parent);
     system_call(__NR_close, connection, 0, 0, 0);
 }
 
@@ -90,7 +93,19 @@ bool link_has_stops(void) {
     return guard.writer.ring && LOAD(guard.writer.ring->includers) == 1;
 }
 
-void link_note(u8 kind, u64 first, const void *payload, u64 bytes, bool wait) {
+/* For --gdb: stops this thread as BPF would. Untraced, the signal is ignored. */
+void link_hold_for_debugger(void) {
+    if (!(link_text[LINK_BYTES - 1] & HOLDS_ERRORS) || !link_has_stops())
+        return;
+    siginfo_t info = {.si_signo = SIGURG, .si_code = SI_KERNEL};
+    u64 urgent = 1ull << (SIGURG - 1), mask;
+    system_call(__NR_prctl, PR_SET_PTRACER, guard.writer.options.reader, 0, 0);
+    system_call(__NR_rt_sigprocmask, SIG_UNBLOCK, (long)&urgent, (long)&mask, sizeof mask);
+    system_call(__NR_rt_tgsigqueueinfo, guard.pid, thread.id, SIGURG, (long)&info);
+    system_call(__NR_rt_sigprocmask, SIG_SETMASK, (long)&mask, 0, sizeof mask);
+}
+
+void link_note(u8 kind, u64 first, u64 second, const void *payload, u64 bytes, bool wait) {
     if (!guard.writer.ring)
         return;
     struct call call;
@@ -98,7 +113,7 @@ void link_note(u8 kind, u64 first, const void *payload, u64 bytes, bool wait) {
     if (kind < NOTE_OWN)
         writer_event(&guard.writer, call.lane, kind, 0, 0, 0, 0);
     else
-        writer_note(&guard.writer, call.lane, kind, first, 0, payload, bytes);
+        writer_note(&guard.writer, call.lane, kind, first, second, payload, bytes);
     if (wait)
         writer_await(&guard.writer, call.lane, 0);
     call_end(&call);

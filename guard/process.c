@@ -36,8 +36,6 @@ static void start_program(void) {
     const char *link = environment_value(environment, "MEMTRACE_LINK");
     guard.traced = link;
     guard.started = monotonic_ns();
-    guard.shards_address = guard.shards;
-    guard.writer_address = &guard.writer;
     guard.range_count = 1; /* the first is the ring's */
     add_range((u64)&guard, (u64)(&guard + 1));
     settings_read(environment_value(environment, "MEMTRACE_GUARD"));
@@ -49,13 +47,13 @@ static void start_program(void) {
     guard.version = LAYOUT_VERSION;
     if (link) {
         exec_start(environment);
-        link_open(link);
+        link_open(link, 0);
     } else {
         say("the guard is checking process %u", guard.pid);
     }
 }
 
-static void start_child(void) {
+static void start_child(u32 parent) {
     guard.forks++;
     guard.errors = guard.fault_count = 0;
     memset(guard.faults, 0, sizeof guard.faults[0] * (guard.faults[0].count ? MOST_FAULTS : 0));
@@ -66,7 +64,7 @@ static void start_child(void) {
     thread.lane = NULL;
     if (guard.traced) {
         stacks_restart(true);
-        link_open(NULL);
+        link_open(NULL, parent);
     }
 }
 
@@ -79,9 +77,9 @@ void start_if_needed(void) {
         int saved = errno;
         u64 all_signals = -1, mask;
         system_call(__NR_rt_sigprocmask, SIG_BLOCK, (long)&all_signals, (long)&mask, sizeof mask);
-        bool is_child = guard.pid;
+        u32 parent = guard.pid;
         guard.pid = system_call(__NR_getpid, 0, 0, 0, 0);
-        is_child ? start_child() : start_program();
+        parent ? start_child(parent) : start_program();
         STORE(guard.ready, true);
         mask &= ~(guard.settings.fence << (SIGSEGV - 1));
         system_call(__NR_rt_sigprocmask, SIG_SETMASK, (long)&mask, 0, sizeof mask);
@@ -92,7 +90,7 @@ void start_if_needed(void) {
 }
 
 static void before_fork(void) {
-    link_note(NOTE_FORK, 0, NULL, 0, false);
+    link_note(NOTE_FORK, 0, 0, NULL, 0, false);
     claim_all_lanes();
 }
 
@@ -121,7 +119,7 @@ static __attribute__((noinline)) void wait_for_scan(int status) {
                      :
                      : "D"(registers)
                      : "rax", "memory");
-    link_note(NOTE_EXIT, status & 255, registers, sizeof registers, !link_has_stops());
+    link_note(NOTE_EXIT, status & 255, 0, registers, sizeof registers, !link_has_stops());
 }
 
 static void finish(int status, bool runtime_is_done) {

@@ -24,6 +24,7 @@ static const struct setting {
     SETTING("heap-limit", heap_limit, 0, LARGEST_BLOCK),
     SETTING("halt", halt, 0, 1),
     SETTING("halt-at", halt_at, 0, LARGEST_BLOCK),
+    SETTING("depth", depth, 0, 256),
     SETTING("fence", fence, 0, 1),
     SETTING("fence-below", fence_below, 0, 1),
     SETTING("fence-every", fence_every, 0, 1 << 30),

@@ -30,6 +30,7 @@ void stacks_start(void) {
         system_call(__NR_exit_group, 125, 0, 0, 0);
     }
     stacks->capacity = words;
+    stacks->depth = guard.settings.depth;
     guard.stack_words = stacks->words;
 }
 

@@ -12,7 +12,8 @@
 static u64 recorder_unwind_table(void *context, u64 address);
 
 enum {
-    STACK_DEPTH = 64,
+    STACK_DEPTH = 256,
+    USUAL_STACK_DEPTH = 64,
     STACK_CHAIN_BITS = 16,
     RULE_BUCKET_SHIFT = 2, /* one process needs a smaller cache than BPF keeps */
     TRAIL_CHAIN_BITS = 12,
@@ -57,6 +58,7 @@ struct walker {
  * Id 0 is an empty stack with number 0, which stands in when the room is used up. */
 struct stacks {
     u32 capacity; /* of `words` */
+    u32 depth;    /* the most frames to keep, up to STACK_DEPTH; 0 for the usual */
     u32 epoch;
     _Alignas(64) u32 used;
     u32 count;
@@ -128,8 +130,8 @@ COLD u32 stacks_walk(struct stacks *stacks, struct walker *walker, u32 *chain,
     u64 bp_place = 0, first_bp = 0, hash = 0, seed = walker->epoch * 0x9e3779b97f4a7c15ull;
     bool bp_is_first = true, repeatable = true;
     enum step step = STEP_MOVED;
-    u32 depth = 0;
-    while (step == STEP_MOVED && depth < STACK_DEPTH) {
+    u32 depth = 0, most = stacks->depth ?: USUAL_STACK_DEPTH;
+    while (step == STEP_MOVED && depth < most) {
         walker->frames[depth++] = frame.ip;
         hash = walk_mix(hash, frame.ip);
         u64 key = rule_key(seed, frame.ip);

@@ -1,0 +1,1 @@
+"""The guard library (guard/) as a source of events."""

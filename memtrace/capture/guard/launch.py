@@ -1,0 +1,81 @@
+"""Starts a program under the guard. Cheap to import, so that the program need not wait."""
+
+import os
+import shutil
+import stat
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from memtrace.binary.elf import ElfFile
+from memtrace.capture.guard.library import library_path
+from memtrace.capture.guard.settings import VARIABLE, Settings
+from memtrace.capture.guard.switchboard import Switchboard
+from memtrace.capture.ring.layout import ticks_agree
+from memtrace.errors import MemtraceError
+from memtrace.process.keeper.spawn import Command
+
+_TICKS_AGREE, _HOLDS_ERRORS = 1, 2
+_USE_PROBES = "run it as root with --no-guard, which uses eBPF"
+
+
+class GuardLaunch:
+    def __init__(self, settings: Settings, holds_errors: bool = False) -> None:
+        """`holds_errors`: a thread stops for the keeper after an error, so gdb can take over."""
+        self.settings = settings
+        self.began = time.monotonic_ns()
+        self.switchboard = Switchboard()
+        self._flags = _TICKS_AGREE * ticks_agree() | _HOLDS_ERRORS * holds_errors
+
+    def prepare(self, command: Command) -> Command:
+        """Adds the guard to the environment, or refuses a program that would not load it."""
+        library = library_path()
+        if set(str(library)) & set(" :"):
+            raise MemtraceError(
+                f"LD_PRELOAD cannot name {library}; install memtrace in a path without ' ' or ':'"
+            )
+        with command.user.acting():
+            _refuse_if_unguardable(command)
+            _try_file(library, os.O_RDONLY, f"{command.user.name} cannot load the guard")
+            if log := self.settings.values.get("log"):
+                _try_file(Path(str(log)), os.O_WRONLY | os.O_CREAT, "cannot write the guard's log")
+        preloads = [bytes(library), command.environment.get(b"LD_PRELOAD", b"")]
+        added = {
+            b"LD_PRELOAD": b":".join(filter(None, preloads)),
+            b"MEMTRACE_LINK": b"%s%d" % (self.switchboard.address, self._flags),
+            VARIABLE.encode(): os.fsencode(str(self.settings)),
+        }
+        return command._replace(environment=command.environment | added)
+
+
+def _try_file(path: Path, flags: int, failure: str) -> None:
+    try:
+        os.close(os.open(path, flags | os.O_NONBLOCK, 0o666))
+    except OSError as error:
+        raise MemtraceError(f"{failure}, {path}: {error.strerror}; check its folder") from None
+
+
+def _refuse_if_unguardable(command: Command) -> None:
+    name = command.arguments[0]
+    path = shutil.which(name, path=os.fsdecode(command.environment.get(b"PATH", os.defpath)))
+    with suppress(OSError):  # launching it will say what is wrong
+        if path and (reason := _why_unguardable(path)):
+            raise MemtraceError(f"{name} {reason}")
+
+
+def _why_unguardable(path: str) -> str | None:
+    elf = ElfFile.open(path)
+    if not elf.is_elf:
+        return None
+    if not elf.is_x86_64:
+        return "is not an x86-64 program, which the guard needs"
+    mode = Path(path).stat().st_mode
+    if mode & (stat.S_ISUID | stat.S_ISGID):
+        return "is setuid or setgid, so it would ignore the guard; check a copy without that bit"
+    if not elf.interpreter and not elf.soname:  # the loader can be run as a program
+        return f"is statically linked, so it cannot load the guard; {_USE_PROBES}"
+    if "musl" in (elf.interpreter or ""):
+        return f"uses musl, and the guard needs glibc; {_USE_PROBES}"
+    if any(name.startswith(("libasan.", "libtsan.", "liblsan.")) for name in elf.needed):
+        return "has a sanitizer, which takes the guard's place; build it without -fsanitize"
+    return None

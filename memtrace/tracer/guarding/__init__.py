@@ -1,0 +1,1 @@
+"""`run` and `attach` with the guard library as the source."""
