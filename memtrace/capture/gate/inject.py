@@ -27,6 +27,8 @@ from memtrace.process.keeper.client import Keeper
 from memtrace.process.mappings import read_mappings
 from memtrace.process.x86_64 import Syscall
 
+MOST_FRAMES = 64  # STACK_DEPTH in stacks.h
+
 _LONGEST_LANE = 1 << 20
 _NOTE_LIBRARY = layout.NOTE_OWN
 _OWN_CALLS = ((Syscall.RT_SIGPROCMASK, -1, 1 << 46, 0, 8), (Syscall.CLOCK_GETTIME, 1, 1 << 46))
@@ -44,10 +46,11 @@ class _State(IntEnum):
 class InjectSource(Source):
     name = "gate"
     unchecked = ("out-of-bounds access", "use after free", "mismatched free")
-    drain_every = 0.002
+    drain_when_idle = 0.005
+    drain_when_busy = 0.001
 
-    def __init__(self, keeper: Keeper, custom: Sequence[CustomAllocator] = ()) -> None:
-        self._keeper, self._custom = keeper, tuple(custom)
+    def __init__(self, keeper: Keeper, custom: Sequence[CustomAllocator], depth: int) -> None:
+        self._keeper, self._custom, self._depth = keeper, tuple(custom), depth
         self._program = load_program("recorder")
         self._recorders: dict[int, _Recorder] = {}
 
@@ -60,11 +63,12 @@ class InjectSource(Source):
             ring_bytes = layout.ring_bytes(_LONGEST_LANE)
             gate, file = Gate.install(self._keeper, image, planner, ring_bytes, _OWN_CALLS)
             try:
-                recorder = _Recorder(gate, file, parent.settings if parent else _settings(gate))
+                settings = parent.settings if parent else _settings(gate)
+                recorder = _Recorder(gate, file, settings, self._depth)
             finally:
                 os.close(file)
         self._recorders[image.pid] = recorder
-        recorder.start()
+        gate.write("gate_filter", _State.ON)
 
     def drain(self) -> Iterator[tuple[Image, Events]]:
         for recorder in list(self._recorders.values()):
@@ -88,8 +92,8 @@ class InjectSource(Source):
 
 
 class _Recorder:
-    def __init__(self, gate: Gate, file: int, settings: tuple[int, ...]) -> None:
-        self.gate, self.settings = gate, settings
+    def __init__(self, gate: Gate, file: int, settings: tuple[int, ...], depth: int) -> None:
+        self.gate, self.settings, self._depth = gate, settings, depth
         self._ring = layout.Ring(file)
         self._ring.words[layout.MAGIC_WORD] = layout.MAGIC  # the gate does at its first event
         self._libraries = Libraries(gate.image)
@@ -97,13 +101,6 @@ class _Recorder:
         self._missed = 0
         self._warming: Iterator[bool] = iter(())
         gate.write("gate_settings", *settings)
-
-    def start(self) -> None:
-        if self.gate.image.origin == "attach":
-            for _ in self._warm_up():
-                time.sleep(0.002)
-        self._missed = self._count_missed()
-        self.gate.write("gate_filter", _State.ON)
 
     def drain(self) -> Iterator[Events]:
         yield from self._read()
@@ -155,7 +152,9 @@ class _Recorder:
         functions = self.gate.planner.functions
         name = functions[tag].name if tag is not None and tag < len(functions) else None
         stack = RawStack(tuple(map(self._libraries.locate, addresses)), cut, name)
-        return self.gate.image.stacks.site(self.gate.without_own_frames(stack))
+        locations, cut, name = self.gate.without_own_frames(stack)
+        cut = cut or len(locations) > self._depth
+        return self.gate.image.stacks.site(RawStack(locations[: self._depth], cut, name))
 
 
 def _settings(gate: Gate) -> tuple[int, ...]:

@@ -117,7 +117,9 @@ def run_loader(threads: list[int], is_static: bool) -> None:
 
     No constructor has run by then. This takes no breakpoint, which would outlive the keeper.
     """
-    (thread,) = threads
+    thread = threads[0]
+    if _event(thread) != Event.EXEC:  # it was not held for long enough
+        return
     overdue = False
 
     def give_up(*_: object) -> None:

@@ -43,7 +43,7 @@ class SampleSource(RingSource):
     unchecked = ("out-of-bounds access", "use after free", "bad frees")
     judges_frees = False
     sees_every_block = False
-    drain_every = 0.1
+    drain_when_idle = drain_when_busy = 0.1
 
     def __init__(self, program: Program, keeper: Keeper, sample_bytes: int) -> None:
         super().__init__(program, keeper)
