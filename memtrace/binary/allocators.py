@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from memtrace.analysis.events import Family
 from memtrace.binary import entry_points
-from memtrace.binary.elf import ElfFile
+from memtrace.binary.elf import ElfFile, per_file
 from memtrace.binary.signatures import (
     CustomAllocator,
     Role,
@@ -29,6 +29,7 @@ __all__ = [
     "parse_custom",
 ]
 
+_UNKNOWN = "own malloc"
 _THROWS = re.compile(r"(_Zn[wa]m|(tc|mi|mi_heap_alloc)_new)(?!.*nothrow)")
 _LEAF_FREE = re.compile(r"(je_|_rjem_|tc_|mi_)?(free|dallocx|sdallocx)")
 _SANITIZER_STARTS = ("__asan_init", "__tsan_init", "__msan_init", "__lsan_init", "__hwasan_init")
@@ -86,11 +87,11 @@ def find_allocators(elf: ElfFile, custom: Sequence[CustomAllocator] = ()) -> lis
 
 def hidden_allocator(elf: ElfFile) -> str | None:
     """A known allocator in the file whose own entry points have been stripped of their names."""
-    if not is_stripped(elf) or any(_prefixed(elf)):
-        return None
-    return built_in_allocator(elf)
+    name = built_in_allocator(elf) if is_stripped(elf) else None
+    return name if name and not any(_prefixed(elf)) else None
 
 
+@per_file
 def frees_in_bulk(elf: ElfFile) -> bool:
     """Whether the file's code may end a mimalloc heap, and so its blocks, with no call of free."""
     name = "mi_heap_destroy"
@@ -122,7 +123,8 @@ def _built_in(elf: ElfFile) -> list[tuple[str, list[Function]]]:
         text = entry_points.STANDARD
         if standard not in ("glibc", "musl"):
             text += entry_points.EXTENSIONS
-        if standard in found:
+        # An unknown library's operator new may well bypass its malloc. A program's seldom does.
+        if standard in found or (standard == _UNKNOWN and elf.soname):
             text += " " + entry_points.OPERATORS
         # The standard names come first, so that they win over their aliases.
         found = {standard: [*parse_signatures(text), *found.pop(standard, [])], **found}
@@ -165,14 +167,14 @@ def _standard_owner(elf: ElfFile, known: list[str]) -> str | None:
             return name
     library = _c_library(elf)
     if library == "glibc" and (alias := elf.symbol("__libc_malloc")):
-        return library if alias.address == malloc.address else "own malloc"
+        return library if alias.address == malloc.address else _UNKNOWN
     if library == "musl" and (
         elf.dynamic_symbols.defined("_dlstart")
         or _defines(elf, "__libc_malloc_impl")
         or _defines(elf, "__libc_malloc")
     ):
         return library
-    return known[0] if known else "own malloc"
+    return known[0] if known else _UNKNOWN
 
 
 def _c_library(elf: ElfFile) -> str | None:
@@ -190,7 +192,9 @@ def _is_static_program(elf: ElfFile) -> bool:
 def _pools(elf: ElfFile, custom: Sequence[CustomAllocator]) -> Iterator[tuple[str, list[Function]]]:
     for pool in custom:
         functions = _functions(elf, pool.signatures, Family.POOL)
-        yield pool.signatures[0].name, [_with_wrapping(f, "") for f in functions]
+        # Half a pool would give false leaks, or false invalid frees.
+        if len(functions) == len(pool.signatures):
+            yield pool.signatures[0].name, [_with_wrapping(f, "") for f in functions]
 
 
 def _functions(elf: ElfFile, signatures: Iterable[Signature], family: Family) -> list[Function]:

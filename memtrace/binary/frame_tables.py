@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 class _Table:
     def __init__(self, data: bytes, address: int, is_eh_frame: bool) -> None:
-        self._data, self._address, self._is_eh_frame = data, address, is_eh_frame
+        self._data, self.address, self._is_eh_frame = data, address, is_eh_frame
         structs = DWARFStructs(little_endian=True, dwarf_format=32, address_size=8)
         self._parser: Any = CallFrameInfo(
             io.BytesIO(data), len(data), address, structs, for_eh_frame=is_eh_frame
@@ -90,7 +90,7 @@ class _Table:
                 encoding = encodings[common]
                 (start,) = struct.unpack_from(_POINTER_FORMATS[encoding & 15], self._data, at + 8)
                 if encoding & _PC_RELATIVE:
-                    start += self._address + at + 8
+                    start += self.address + at + 8
                 if 0 < start < 1 << 63:
                     yield start, at
             at += 4 + length
@@ -121,6 +121,12 @@ def _debug_frame(elf: ElfFile) -> _Table:
         except zlib.error:
             data = b""
     return _Table(data, 0, False).scan()
+
+
+def function_index(elf: ElfFile) -> NDArray[np.int64]:
+    """What .eh_frame_hdr holds or would hold: the functions' addresses, above their entries'."""
+    table = _eh_frame(elf)
+    return table.index + np.array([[0], [table.address]], np.int64)
 
 
 def entry_at(elf: ElfFile, address: int) -> Entry | None:

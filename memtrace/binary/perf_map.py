@@ -3,11 +3,12 @@
 import os
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from memtrace.binary.paths import open_below
+from memtrace.report.model import Frame
 
 _LINE = re.compile(rb"\s*(?:0x)?([0-9a-fA-F]{1,16}) +(?:0x)?([0-9a-fA-F]{1,16}) +(\S.*)")
 _LONGEST_LINE = 4096
@@ -60,3 +61,14 @@ class PerfMap:
                 names |= dict.fromkeys(wanted[covered], name)
                 del wanted[covered]
         return names
+
+
+def jit_frames(maps: Mapping[int, PerfMap], addresses: Sequence[int]) -> list[tuple[Frame, ...]]:
+    """`maps` gives, for an address, the map of the process in which it was seen."""
+    by_map: dict[PerfMap, list[int]] = {}
+    for address in maps.keys() & addresses:
+        by_map.setdefault(maps[address], []).append(address)
+    names: dict[int, str] = {}
+    for perf_map, its_addresses in by_map.items():
+        names |= perf_map.names(its_addresses)
+    return [(Frame(names.get(address), None, None, None, address),) for address in addresses]
