@@ -52,7 +52,11 @@ static int intercept(const struct sigaction *wanted) {
     struct sigaction ours = *wanted;
     ours.sa_sigaction = on_fault;
     ours.sa_flags = (wanted->sa_flags & ~SA_RESETHAND) | SA_SIGINFO;
-    programs_action = *wanted;
+    /* Only the mask's first word has a meaning. The rest is stack garbage, and could hide a leak.
+     */
+    programs_action =
+        (struct sigaction){.sa_sigaction = wanted->sa_sigaction, .sa_flags = wanted->sa_flags};
+    programs_action.sa_mask.__val[0] = wanted->sa_mask.__val[0];
     return __sigaction(SIGSEGV, &ours, NULL);
 }
 

@@ -117,7 +117,7 @@ static __attribute__((noinline)) bool take_fenced(struct call *call, u64 size, u
                                                   struct block *block) {
     bool below = guard.settings.fence_below;
     u64 redzone = below ? guard.settings.redzone_after : guard.settings.redzone_before;
-    u64 body = round_up(size, alignment < PAGE ? alignment : PAGE);
+    u64 body = round_up(size ?: 1, alignment < PAGE ? alignment : PAGE);
     u64 bytes = PAGE + round_up(body + redzone, PAGE);
     u32 class = PLAIN_CLASSES + class_for(bytes / PAGE * 16);
     if (bytes > LARGEST_SLOT || alignment > PAGE) {

@@ -183,7 +183,7 @@ FAST void block_place(struct block *block, u64 start, u64 size) {
     if (UNLIKELY(block->span->fenced)) {
         if (block->front < block->slot + PAGE)
             block->front = block->slot + PAGE;
-        block->rear = round_up(guard.settings.fence_below ? block->rear : block->end, PAGE);
+        block->rear = round_up(guard.settings.fence_below ? block->rear : block->end + !size, PAGE);
     }
 }
 

@@ -116,7 +116,7 @@ def _look(heap: GuardHeap, state: State, span: Span, blocks: Blocks, index: int)
     if span.fenced:
         slot = span.base + int(blocks.slots[index]) * span.slot_bytes
         front = max(front, slot + PAGE - start)
-        rear = (start + (rear if state.fence_below else size) + PAGE - 1 & -PAGE) - start
+        rear = (start + (rear if state.fence_below else size or 1) + PAGE - 1 & -PAGE) - start
     before = changes(front, 0, state.redzone_byte)
     inside = changes(0, padded, state.fill_freed_byte) if freed else []
     after = changes(padded if freed else size, rear, state.redzone_byte)
