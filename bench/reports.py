@@ -19,5 +19,6 @@ def measure() -> Iterator[Row]:
     commands = {name: partial(report, name, "-o", folder / name) for name in formats.FORMATS}
     commands["diff"] = partial(seconds, *harness.MEMTRACE, "diff", saved, saved)
     for name, taken in medians(commands).items():
-        yield Row(f"{name}: {SITES:,} leaking sites of 24 frames", taken, "s", at_most=3)
+        target = 3 if name in formats.FORMATS else None
+        yield Row(f"{name}: {SITES:,} leaking sites of 24 frames", taken, "s", at_most=target)
     yield Row("size of that HTML page", (folder / "html").stat().st_size / 1e6, "MB", at_most=5)

@@ -25,11 +25,9 @@ _BUILT_ON = {
     "posix_memalign": "memalign",
     "aligned_alloc": "memalign",
     "valloc": "memalign",
-    "_ZdlPvm": "_ZdlPv",
-    "_ZdaPvm": "_ZdaPv",
 }
-_ALLOCATORS: tuple[str, ...] = ("malloc", "calloc", "realloc", "memalign", "_Znwm", "_Znam")
-_RELEASERS = ("free", "realloc", "_ZdlPvm", "_ZdaPvm")
+_ALLOCATORS = ("malloc", "calloc", "realloc", "memalign", "_Znwm", "_Znam")
+_RELEASERS = ("free", "realloc", "_ZdlPv", "_ZdaPv", "_ZdlPvm", "_ZdaPvm")
 _OPERATORS = {"_Znw": "operator new", "_Zna": "operator new[]"}
 
 
@@ -135,11 +133,13 @@ def _stacks(finding: Finding, view: View) -> Iterator[Iterable[Frame]]:
     if view in ("origin", "access"):
         yield origin(finding) if view == "origin" else finding.stacks.detected
         return
+    # new[] jumps to new, and delete to free, leaving no frame for the probes to see.
     if view == "allocation":
-        symbol, usual, stack = finding.allocated_by, _ALLOCATORS, finding.stacks.allocated
+        symbol, stack = finding.allocated_by, finding.stacks.allocated
+        names = {symbol, symbol.replace("_Znw", "_Zna")} if symbol else {*_ALLOCATORS}
     else:
-        symbol, usual, stack = finding.released_by, _RELEASERS, finding.stacks.detected
-    for name in [symbol] if symbol else usual:
+        names, stack = {finding.released_by or "free", *_RELEASERS}, finding.stacks.detected
+    for name in names:
         heads = [[name]]
         if inner := _BUILT_ON.get(name):
             heads += [[inner], [inner, name]]

@@ -57,13 +57,14 @@ def _findings(report: Report) -> list[Item[Finding]]:
     return _merged(
         Item(
             finding,
-            finding.kind,
+            # A stale pointer in a leaked block decides which of the two another one is.
+            "leak" if finding.kind == "indirect-leak" else finding.kind,
             identifier.of_finding(finding),
             finding.count,
             finding.bytes,
             errors.get(finding.stacks.allocated, 0) if errors else 0,
         )
-        for finding in report.findings
+        for finding in sorted(report.findings, key=lambda each: each.kind == "indirect-leak")
     )
 
 

@@ -113,6 +113,8 @@ def _call(symbol: str | None) -> str:
 def remedy(finding: Finding) -> str:
     maker = _call(finding.allocated_by)
     release = _RELEASES.get(maker, "free")
+    if maker == "new" and finding.kind == "leak":  # the probes cannot tell it from new[]
+        release = "delete (delete[] for an array)"
     allocated = finding.stacks.allocated
     library_call = frames.through(allocated, frames.headline(allocated))
     match finding.kind:
@@ -120,10 +122,10 @@ def remedy(finding: Finding) -> str:
             return "Look for shared_ptrs that point to each other, and make one of them a weak_ptr."
         case "leak" if library_call and maker in _RELEASES:
             return "Make sure that the object that owns this memory is destroyed."
-        case "leak" if finding.dependents:
+        case "leak" if sum(each.count for each in finding.dependents) >= finding.count:
             return f"Release what the block points to, then the block itself, with {release}."
         case "leak" if maker in _RELEASES:
-            return f"Call {release} before the last pointer is lost, or use a smart pointer."
+            return f"Call {release} when done with it, or use a smart pointer."
         case "mismatched-free" if maker:
             return f"Release memory from {maker} with {release}."
         case "invalid-free" if finding.region in ("stack", "global"):

@@ -31,9 +31,11 @@ class CallTree:
 
         @cache
         def number(frame: Frame) -> int:
+            if frames.is_startup(frame):
+                return 0  # every stack has them
             return intern(frames.short_name(frame), frames.is_own(frame))
 
-        paths = [(tuple(map(number, reversed(site.stack))), site) for site in sites]
+        paths = [(tuple(filter(None, map(number, reversed(site.stack)))), site) for site in sites]
         paths.sort(key=itemgetter(0))
         self._paths = [path for path, _ in paths]
         self._sums = [

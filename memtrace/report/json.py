@@ -1,6 +1,7 @@
 """The saved report: writing it, and reading one that may be damaged."""
 
 import codecs
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,8 @@ def render(report: Report) -> bytes:
 
 
 def load(path: Path) -> Report:
+    """For short-lived commands: it turns off the cycle collector, which would only take time."""
+    gc.disable()
     data = _read(path)
     try:
         version = msgspec.json.decode(data, type=_Header).format

@@ -171,10 +171,11 @@ def render(report: Report) -> bytes:
 def _entry_text(finding: Finding) -> str:
     if word := _LEAK_WORDS.get(finding.kind):
         header = ["Memcheck:Leak", f"match-leak-kinds: {word}"]
-        lines, stack = [f"fun:{finding.allocated_by or '*'}"], finding.stacks.allocated
+        allocator = (finding.allocated_by or "*").replace("_Znw", "_Zn?")  # new[] may look like new
+        lines, stack = [f"fun:{allocator}"], finding.stacks.allocated
     elif finding.kind in _FREES:
         header = ["Memcheck:Free"]
-        lines, stack = [f"fun:{finding.released_by or '*'}"], finding.stacks.detected
+        lines, stack = ["fun:*"], finding.stacks.detected  # delete may look like free
     else:
         header, lines, stack = [f"memtrace:{finding.kind}"], [], origin(finding)
     if not (top := frames.headline(stack)):

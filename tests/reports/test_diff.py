@@ -43,6 +43,12 @@ def test_an_edited_line_or_a_renamed_caller_is_the_same_leak():
     assert states(old, report(moved, excerpts=old.excerpts)) == [("same", 8)]
 
 
+def test_blocks_that_change_between_direct_and_indirect_are_the_same_leak():
+    old = report(finding("leak", stack(), count=3, bytes=96))
+    new = report(finding("indirect-leak", stack()), finding("leak", stack(), count=2, bytes=64))
+    assert states(old, new) == states(new, old) == [("same", 96)]
+
+
 def test_an_estimate_grows_only_beyond_its_error():
     def sampled(live):
         return report(sites=[site(stack(), live, error_bytes=300, live_count=live)])
