@@ -10,7 +10,7 @@ union probe {
     struct {
         u64 slot : 16, generation : 8, function : 16, place : 2, role : 2, family : 3;
         u64 pointer_argument : 3, size_argument : 3, count_argument : 3, result_argument : 3;
-        u64 awaits_return : 1, throws : 1, rounds_to_page : 1;
+        u64 awaits_return : 1, throws : 1, rounds_to_page : 1, returns_string : 1;
     };
 };
 
@@ -141,6 +141,11 @@ INLINE int on_return(struct pt_regs *registers, union probe here, struct thread 
     int failed_resize = call->old_block && !block && call->size;
     event->address = failed_resize ? call->old_block : block == call->inner_block ? 0 : block;
     event->size = call->size;
+    if (probe.returns_string) { /* a longer string counts as this long */
+        long length =
+            bpf_probe_read_user_str(thread->walker.memory.words, WINDOW_BYTES, (void *)block);
+        event->size = length > 0 ? length : 0;
+    }
     event->family = probe.family;
     event->kind = failed_resize     ? EVENT_RESIZE_FAILED
                   : call->old_block ? EVENT_RESIZE_END

@@ -10,13 +10,14 @@ cpdef object candidates(uint64_t address, const uint64_t[::1] words, uint64_t lo
 
 @cython.final
 cdef class PointerGraph:
-    cdef uint64_t[::1] _starts, _ends, _dead_starts, _dead_ends, _root_of
+    cdef uint64_t[::1] _starts, _ends, _dead_starts, _dead_ends, _root_of, _births
     cdef int64_t[::1] _edge_ends
     cdef int32_t[::1] _edges
     cdef Py_ssize_t _count, _edge_count, _source, _dead
     cdef uint64_t _lowest, _span
 
-    @cython.locals(index=Py_ssize_t, target=Py_ssize_t, near=Py_ssize_t, place=uint64_t)
+    @cython.locals(index=Py_ssize_t, target=Py_ssize_t, near=Py_ssize_t, place=uint64_t,
+                   is_weak=bint)
     cpdef void link(self, const uint64_t[:, ::1] found)
     @cython.locals(index=Py_ssize_t, target=Py_ssize_t)
     cpdef void add_roots(self, const uint64_t[::1] values, uint64_t origin)

@@ -43,7 +43,16 @@ class PointerGraph:
         self._root_of: Array = np.zeros(self._count, np.uint64)
         self._edge_ends: Array = np.zeros(self._count + 1, np.int64)
         self._edges: Array = np.empty(0, np.int32)
+        self._births: Array = np.empty(0, np.uint64)
         self._edge_count = self._source = self._dead = 0
+
+    def expect_free_list_links(self, births: Array) -> None:
+        """Some allocators leave, in a block's first word, a link to the one they hand out next.
+
+        It may also be the program's own pointer, so it still keeps a block reachable. But it does
+        not make one leak hang from another.
+        """
+        self._births = births
 
     def link(self, found: Array) -> None:
         """Take candidates whose places all lie above those taken so far."""
@@ -66,7 +75,9 @@ class PointerGraph:
                 continue
             near = target
             if inside:
-                self._edges[self._edge_count] = target
+                is_weak = len(self._births) and place == self._starts[self._source]
+                is_weak = is_weak and self._births[target] > self._births[self._source]
+                self._edges[self._edge_count] = ~target if is_weak else target
                 self._edge_count += 1
                 self._edge_ends[self._source + 1] = self._edge_count
             elif self._root_of[target] == 0:
@@ -117,7 +128,7 @@ class PointerGraph:
             block = queue[next_up]
             next_up += 1
             for edge in range(self._edge_ends[block], self._edge_ends[block + 1]):
-                target = self._edges[edge]
+                target = max(self._edges[edge], ~self._edges[edge])
                 if parents[target] == _NONE:
                     parents[target] = block
                     queue[count] = target
@@ -135,7 +146,7 @@ class PointerGraph:
                 member = queue[count]
                 for edge in range(self._edge_ends[member], self._edge_ends[member + 1]):
                     target = self._edges[edge]
-                    if parents[target] != _NONE:
+                    if target < 0 or parents[target] != _NONE:
                         continue
                     if leaders[target] == _NONE:
                         queue[count] = target

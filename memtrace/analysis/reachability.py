@@ -94,4 +94,5 @@ def are_among(blocks: Blocks, others: Blocks) -> NDArray[np.bool_]:
         return np.zeros(len(blocks), np.bool_)
     nearest = others[np.searchsorted(others["address"], blocks["address"]).clip(0, len(others) - 1)]
     same: NDArray[np.bool_] = nearest["address"] == blocks["address"]
-    return same & (nearest["time"] == blocks["time"])
+    same &= nearest["time"] == blocks["time"]
+    return same

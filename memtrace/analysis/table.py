@@ -104,12 +104,12 @@ class BlockTable:
 
     def live_blocks(self) -> NDArray[np.void]:
         """In address order."""
-        blocks = self._slot_array[self._slot_array["freed_by"] == _LIVE]
+        blocks = self._slot_array.compress(self._slot_array["freed_by"] == _LIVE)
         return blocks.take(np.argsort(np.ascontiguousarray(blocks["address"])))
 
     def freed_blocks(self) -> NDArray[np.void]:
         slots = self._slot_array
-        return slots[(slots["freed_by"] != _LIVE) & (slots["size"] != 0)]
+        return slots.compress((slots["freed_by"] != _LIVE) & (slots["size"] != 0))
 
     def site_totals(self, site_count: int) -> NDArray[np.void]:
         totals = np.zeros(site_count, SITE_TOTALS)
@@ -121,7 +121,7 @@ class BlockTable:
 
     def live_bytes_by_site(self) -> NDArray[np.int64]:
         """A view, which may be longer or shorter than the list of sites."""
-        return self._site_array["live_bytes"]  # type: ignore[return-value]
+        return self._site_array["live_bytes"]
 
     @property
     def size_in_memory(self) -> int:
@@ -285,7 +285,7 @@ class BlockTable:
         if self._used - self.live_count > FREED_BLOCKS_KEPT:
             times = slots["time"][(slots["freed_by"] != _LIVE) & (slots["address"] != 0)]
             oldest = int(np.partition(times, -FREED_BLOCKS_KEPT)[-FREED_BLOCKS_KEPT])
-            kept = self.live_count + np.count_nonzero(times >= oldest)
+            kept = self.live_count + int(np.count_nonzero(times >= oldest))
         old = self._slots
         self._use_slots(np.zeros(int(kept / _LOAD_AFTER_REBUILD) + _FIRST_CAPACITY, BLOCK))
         for index in range(len(old)):

@@ -6,6 +6,7 @@ from typing import Literal
 
 from memtrace.analysis.faults import Fault
 from memtrace.binary.allocators import Allocator
+from memtrace.binary.unwind import RuleKind, rule_at
 from memtrace.capture.stacks import Location, RawStack, StackTable
 from memtrace.process import procfs
 from memtrace.process.memory import Memory
@@ -82,6 +83,9 @@ class Image:
 
     def site(self, return_addresses: Iterable[int], cut: bool, allocator: str | None) -> int:
         locations = tuple(map(self.locate, return_addresses))
+        if cut and locations and self.loader and locations[-1].elf is self.loader.elf:
+            # The loader's first function, which runs constructors, has no unwind rule.
+            cut = rule_at(self.loader.elf, locations[-1].address) != RuleKind.GUESS
         return self.stacks.site(RawStack(locations, cut, allocator))
 
     def _search_for_new_code(self, address: int) -> Module | None:

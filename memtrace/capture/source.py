@@ -1,7 +1,7 @@
 """What the tracer asks of a source of events."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from memtrace.analysis.events import Events
@@ -23,6 +23,8 @@ class Source(ABC):
     drain_when_idle = 0.02
     drain_when_busy = 0.005
     hint_when_busy = ""  # what to tell a user whose program it slows badly
+
+    gaps: Sequence[str] = ()  # those of no one image; read after `close`
 
     @property
     def wake_on(self) -> tuple[int, ...]:

@@ -2,11 +2,13 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
 import click
 
+from memtrace.cli.output import gdb_option
 from memtrace.process.keeper.spawn import Command
 from memtrace.process.user import chosen_user
 from memtrace.tracer.output import Output
@@ -86,7 +88,7 @@ _SETTINGS: dict[str, Decorator] = {
         multiple=True,
         help="Look for separate debug files here too.",
     ),
-    "gdb": click.option("--gdb", is_flag=True, help="Open gdb at the first error."),
+    "gdb": gdb_option,
 }
 
 
@@ -106,9 +108,11 @@ def settings_options(*names: str) -> Decorator:
     return decorate
 
 
-def prepare_command(arguments: tuple[str, ...], user_name: str | None, output: Output) -> Command:
+def prepare_command(
+    arguments: tuple[str, ...], user_name: str | None, output: Output, gdb: bool = False
+) -> Command:
     user = chosen_user(user_name)
     output.prepare(user)
     if user.is_other:
         output.say(f"running the program as {user.name}; --user root runs it as root")
-    return Command(list(arguments), user.environment(), user)
+    return Command(list(arguments), user.environment(), user, debugger_parent=os.getpid() * gdb)

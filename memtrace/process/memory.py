@@ -96,7 +96,8 @@ class Memory:
             unwanted = _GUARD if shared else _GUARD | _FILE_OR_SHARED
             holds_data = (entries & (_PRESENT | _SWAPPED) != 0) & (entries & unwanted == 0)
             edges = np.flatnonzero(np.diff(holds_data, prepend=False, append=False))
-            yield from (edges * PAGE + base).reshape(-1, 2).tolist()
+            bounds = (edges * PAGE + base).tolist()
+            yield from zip(bounds[::2], bounds[1::2], strict=True)
 
     def _shared_memory(self, mapping: Mapping) -> Iterator[tuple[int, Words]]:
         """Its file holds pages that this process has not touched yet, as after a fork."""
@@ -132,8 +133,8 @@ class Memory:
 
 def _may_be_written(mapping: Mapping) -> bool:
     """Private data may have been made read-only after it was written."""
-    _, write, execute, sharing = mapping.permissions
-    return write == "w" or (sharing == "p" and not (execute == "x" and mapping.inode))
+    is_file_code = "x" in mapping.permissions and mapping.inode
+    return "w" in mapping.permissions or ("p" in mapping.permissions and not is_file_code)
 
 
 def _data_in_file(file: int, start: int, end: int) -> Iterator[tuple[int, int]]:

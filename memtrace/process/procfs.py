@@ -1,11 +1,13 @@
 """What /proc says about a process. A process that is gone has no threads and no status."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from memtrace.errors import MemtraceError
 from memtrace.process.x86_64 import Syscall
 
 _CONTENDED_LOCK = ["0x80", "0x2"]  # FUTEX_WAIT_PRIVATE on a lock word, as an arena's waiter does
@@ -53,10 +55,14 @@ def children(pid: int) -> list[int]:
     ]
 
 
-def program(thread: int) -> str:
+def _link(path: str) -> str:
     with suppress(OSError):
-        return text(os.readlink(b"/proc/%d/exe" % thread)).removesuffix(" (deleted)")
+        return text(bytes(Path(path).readlink()))
     return ""
+
+
+def program(thread: int) -> str:
+    return _link(f"/proc/{thread}/exe").removesuffix(" (deleted)")
 
 
 def runs_privileged_program(pid: int) -> bool:
@@ -80,6 +86,24 @@ def auxiliary_vector(thread: int) -> dict[int, int]:
     return dict(zip(words[::2], words[1::2], strict=False))
 
 
+def epoll_data(thread: int) -> list[int]:
+    """The words given to epoll_ctl. A server may keep its only pointer to a connection there."""
+    words = []
+    with suppress(OSError):
+        for entry in os.scandir(f"/proc/{thread}/fd"):
+            if _link(entry.path) == "anon_inode:[eventpoll]":
+                words += re.findall(rb" data: *(\w+)", read(thread, f"fdinfo/{entry.name}"))
+    return [int(word, 16) for word in words]
+
+
+def require_own_proc() -> None:
+    """With another namespace's /proc, each pid would name the wrong process."""
+    if _link("/proc/self") != str(os.getpid()):
+        raise MemtraceError(
+            "/proc is missing or belongs to another PID namespace; run `mount -t proc proc /proc`"
+        )
+
+
 def own_environment() -> dict[bytes, bytes]:
     """The environment that memtrace was given; Python and memtrace both add to os.environ."""
     entries = (entry.partition(b"=") for entry in read(os.getpid(), "environ").split(b"\0"))
@@ -93,7 +117,7 @@ def calls_in_flight(pid: int) -> Iterator[None]:
     """
 
     def cpu_time(thread: int) -> int:
-        return int((read(pid, f"task/{thread}/schedstat").split() or [0])[0])
+        return int((read(pid, f"task/{thread}/schedstat").split() or [b"0"])[0])
 
     def may_be_inside(thread: int, cpu_before: int) -> bool:
         call = text(read(pid, f"task/{thread}/syscall")).split()

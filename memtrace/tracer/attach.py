@@ -82,7 +82,7 @@ def begin(tracer: Tracer, pids: Sequence[int]) -> None:
         more = f" and {len(missed) - _MOST_CHILDREN_NAMED} more" * (
             len(missed) > _MOST_CHILDREN_NAMED
         )
-        note = f"children that were already running are not traced: {shown}{more}; add their PIDs to include them"
+        note = f"children that were already running are not traced: {shown}{more}; name them too"
         tracer.output.say(note)
         tracer.results.notes[note] = None
 

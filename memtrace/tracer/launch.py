@@ -17,7 +17,7 @@ from memtrace.tracer import signals
 if TYPE_CHECKING:
     from memtrace.tracer.tracer import Tracer
 
-_FORWARDED = (
+FORWARDED = (
     *signals.ENDING,
     *(signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
     *(signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT),
@@ -33,7 +33,7 @@ def run(
     mode: Literal["run", "fence"] = "run",
 ) -> int:
     """`make_tracer` is called once the program exists, so its imports need not delay the start."""
-    with signals.deferred(_FORWARDED) as pending, closing_on_failure(keeper) as watch:
+    with signals.deferred(FORWARDED) as pending, closing_on_failure(keeper) as watch:
         spawned = keeper.launch(command)
         tracer = watch(make_tracer(spawned))
         status = follow(tracer, spawned.pid, pending)
@@ -46,10 +46,7 @@ def follow(tracer: Tracer, pid: int, pending: signals.Pending) -> int:
     while (status := tracer.statuses[pid]) is None:
         tracer.step()
         for received in pending.take():
-            # The terminal signals the program too, except that a hang-up goes to one process.
-            from_terminal = received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
-            if not from_terminal and received.si_pid != tracer.keeper.pid:
-                tracer.keeper.forward_signal(received.si_signo)
+            pass_on(tracer.keeper, received)
     deadline = time.monotonic() + (
         math.inf if tracer.settings.wait_children else _GRACE_FOR_CHILDREN
     )
@@ -63,8 +60,15 @@ def follow(tracer: Tracer, pid: int, pending: signals.Pending) -> int:
     return status
 
 
+def pass_on(keeper: Keeper, received: signal.struct_siginfo) -> None:
+    # The terminal signals the program too, except that a hang-up goes to one process.
+    from_terminal = received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
+    if not from_terminal and received.si_pid != keeper.pid:
+        keeper.forward_signal(received.si_signo)
+
+
 def conclude(
-    tracer: Tracer, mode: Literal["run", "fence", "attach", "inject"], status: int | None
+    tracer: Tracer, mode: Literal["run", "fence", "attach", "inject", "sample"], status: int | None
 ) -> int:
     from memtrace.tracer import progress
 

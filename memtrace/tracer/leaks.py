@@ -18,7 +18,6 @@ Indices = NDArray[np.intp]
 
 _CONTENT_BYTES = 32
 _LONGEST_CHAIN_SHOWN = 6
-_MOST_DEPENDENTS = 8
 _MOST_HOLDERS = 100
 
 
@@ -30,8 +29,7 @@ def leak_drafts(image: Image, scan: Scan, lost: Indices, contents: bool) -> list
     pairs = blocks["site"][scan.reach.leaders[hanging]].astype(np.uint64) << np.uint64(32)
     pairs |= blocks["site"][hanging]
     for pair, _, count, size in _groups(pairs, blocks["size"][hanging]):
-        root = leaks.get(pair >> 32)
-        if root and len(root.dependents) < _MOST_DEPENDENTS:
+        if root := leaks.get(pair >> 32):
             root.dependents[pair & 0xFFFFFFFF] = count, size
     return [*leaks.values(), *_drafts(image, scan, "indirect-leak", hanging, contents)]
 

@@ -11,6 +11,7 @@ from memtrace.analysis.faults import NO_SITE
 from memtrace.binary.elf import ElfFile
 from memtrace.binary.symbols import Symbolizer
 from memtrace.capture.stacks import Location, StackTable
+from memtrace.report.frames import headline
 from memtrace.report.model import CUT, Dependent, Finding, Frame, Holder, Stack, Stacks
 from memtrace.tracer.drafts import Draft, HolderDraft
 from memtrace.tracer.sites import from_allocators_caller
@@ -55,7 +56,7 @@ class Namer:
     def holder(self, draft: HolderDraft | None) -> Holder | None:
         if draft is None:
             return None
-        through = [_most_telling(self[site].stack) for site in draft.through]
+        through = [headline(self[site].stack) for site in draft.through]
         return replace(draft.holder, through=through)
 
     def finding(self, draft: Draft) -> Finding:
@@ -71,12 +72,3 @@ class Namer:
             ],
             holder=self.holder(draft.holder),
         )
-
-
-def _most_telling(stack: Stack) -> Frame | None:
-    own = (
-        frame
-        for frame in stack
-        if frame.file and frame.file[0] == "/" and not frame.file.startswith("/usr/")
-    )
-    return next(chain(own, stack), None)

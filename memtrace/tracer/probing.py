@@ -30,6 +30,7 @@ class _Probing:
             Keeper(overloaded=program.is_overloaded) if patient else Keeper(settings.max_pause)
         )
         flags = SlotFlag.PATIENT if patient else SlotFlag.ENABLED
+        flags |= SlotFlag.HOLDS_FREES if settings.gdb else 0
         source = ProbeSource(program, self.keeper, flags, custom, settings.mmap)
         source.hint_when_busy = (
             "--guard is many times faster"

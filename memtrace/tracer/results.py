@@ -103,7 +103,7 @@ class Results:
                 self.holders[site] = holder
 
     def _allocators_used(self, traced: Traced, totals: NDArray[np.void]) -> list[str]:
-        """A process that has loaded jemalloc still has glibc's, unused. The first one wins a name."""
+        """A process that has loaded jemalloc still has glibc's, unused, under the same names."""
         called = {
             self.stacks[site].allocator for site in np.flatnonzero(totals["allocations"]).tolist()
         }

@@ -27,12 +27,13 @@ from memtrace.process import procfs
 from memtrace.process.keeper.messages import ThreadState
 from memtrace.process.mappings import Mapping, read_mappings
 from memtrace.tracer import roots
-from memtrace.tracer.sites import is_loaders
+from memtrace.tracer.sites import is_pinned
 
 Candidates = NDArray[np.uint64]
 
 _BYTES_READ_PER_SECOND = 4e9  # at best: a pause that turns out too short is given up
 _LARGEST_EXTENT_KEPT_BY_ALLOCATOR = 128 * 1024  # a larger one may have gone back to the kernel
+_LEAVE_FREE_LIST_LINKS = ("tcmalloc", "mimalloc")
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Scanner:
         self._threads = [
             roots.ThreadRoots(image, state, exiting and state is states[0]) for state in states
         ]
+        self._held_by_kernel = np.array(procfs.epoll_data(states[0].thread), np.uint64)
         self._dead = [
             *image.private_ranges,
             *roots.dead_frames(image, self._mappings, self._threads),
@@ -95,6 +97,8 @@ class Scanner:
             blocks = self._without_destroyed_pools(blocks)
         dead = np.concatenate([as_ranges(self._dead), self._free_space(blocks)])
         graph = pointer_graph(blocks, dead)
+        if any(allocator.name in _LEAVE_FREE_LIST_LINKS for allocator in self._image.allocators):
+            graph.expect_free_list_links(np.ascontiguousarray(blocks["time"]))
         for batch in found if len(blocks) else ():
             graph.link(batch)
         return self._mark(blocks, graph)
@@ -116,12 +120,10 @@ class Scanner:
     def _mark(self, blocks: Blocks, graph: PointerGraph) -> Scan:
         for thread in self._threads:
             graph.add_roots(thread.values, register_origin(thread.thread))
-        # The loader keeps some of its blocks in ways that no scan sees.
+        graph.add_roots(self._held_by_kernel, PINNED)
         in_use = np.flatnonzero(np.bincount(blocks["site"])).tolist()
-        loaders = np.isin(
-            blocks["site"], [site for site in in_use if is_loaders(self._image, site)]
-        )
-        graph.add_roots(np.ascontiguousarray(blocks["address"][loaders]), PINNED)
+        pinned = np.isin(blocks["site"], [site for site in in_use if is_pinned(self._image, site)])
+        graph.add_roots(np.ascontiguousarray(blocks["address"][pinned]), PINNED)
         stacks = roots.stack_mappings(self._mappings, self._threads)
         return Scan(
             Reachability(blocks, *graph.mark()),
@@ -163,4 +165,4 @@ class Scanner:
 
 def _lie_in(addresses: NDArray[np.uint64], ranges: Ranges) -> NDArray[np.bool_]:
     """The ranges are sorted and apart."""
-    return np.searchsorted(ranges.ravel(), addresses, side="right") % 2 == 1
+    return (np.searchsorted(ranges.ravel(), addresses, side="right") & 1).astype(np.bool_)

@@ -21,6 +21,7 @@ _RUNTIME_FUNCTIONS = ("_IO_file_doallocate", "_IO_wfile_doallocate", "_dl_", "_n
 _OPENERS = re.compile(
     r".*(fopen|fdopen|popen|fmemopen|memstream|tmpfile|fopencookie)(64|_internal)?"
 )
+_TCMALLOC_SET_UP = ("_ZN15MallocExtension", "_ZN13TCMallocGuard")
 _NEW_AND_DELETE = ("_Znw", "_Zna", "_Zdl", "_Zda")
 
 
@@ -40,6 +41,16 @@ def is_loaders(image: Image, site: int) -> bool:
     if not (locations and loader and locations[0].elf is loader.elf):
         return False
     return all(allocator.elf is not loader.elf for allocator in image.allocators)
+
+
+def is_pinned(image: Image, site: int) -> bool:
+    """The loader keeps some blocks in ways that no scan sees, and tcmalloc drops one of its own."""
+    if is_loaders(image, site):
+        return True
+    return any(allocator.name == "tcmalloc" for allocator in image.allocators) and any(
+        function_at(location).startswith(_TCMALLOC_SET_UP)
+        for location in image.stacks[site].locations[:4]
+    )
 
 
 def is_judged(image: Image, site: int) -> bool:

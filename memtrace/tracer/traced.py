@@ -25,7 +25,7 @@ class Lineage:
 
 
 class Traced:
-    def __init__(self, image: Image, source: Source, parent: "Traced | None") -> None:
+    def __init__(self, image: Image, source: Source, whole: bool, parent: "Traced | None") -> None:
         """With a `parent`, the table starts as a copy of that one's."""
         self.image = image
         self.record = Process(pid=image.pid, program=image.program, arguments=image.arguments)
@@ -38,9 +38,9 @@ class Traced:
         self._source = source
         if parent:
             parent.shared_until = self.inherited_until
-            self.ledger = parent.ledger.copy_for_child()
+            self.ledger: Ledger = parent.ledger.copy_for_child()
         else:
-            self.start_afresh(whole=image.origin == "exec")
+            self.start_afresh(whole)
 
     def start_afresh(self, whole: bool) -> None:
         judge = functools.cache(functools.partial(is_judged, self.image))

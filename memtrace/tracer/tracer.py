@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from memtrace.analysis.events import Events
 from memtrace.capture.image import Image, Origin
 from memtrace.capture.source import Source, UntraceableError
 from memtrace.process import procfs
@@ -25,6 +26,7 @@ from memtrace.process.modules import ElfFiles
 from memtrace.report.model import Finding, Report
 from memtrace.tracer import bad_frees, progress, selection
 from memtrace.tracer.assemble import MOST_SITES_SAVED, SITES_ON_SCREEN, assemble
+from memtrace.tracer.debugger import Debugger
 from memtrace.tracer.drafts import draft_of_fault
 from memtrace.tracer.naming import Namer
 from memtrace.tracer.output import Output
@@ -37,8 +39,10 @@ from memtrace.tracer.traced import Traced
 _LARGE_DRAIN = 20_000  # events; after as many, more are surely waiting
 _BUSY_EVENTS_PER_SECOND = 100_000
 _WARM_UP = 0.05
+_SCAN_ATTEMPTS = 3
 _LONGEST_SETTLING = 0.5
 _HEAP_THAT_NEEDS_AN_ALLOCATOR_KB = 2048
+_STARTED_UNSEEN = "memtrace was too busy to see its start; a longer --max-pause gives it time"
 
 
 class Tracer:
@@ -51,7 +55,8 @@ class Tracer:
         self.statuses: dict[int, int | None] = {}  # of the processes that the user named
         self.scanner = RunningScanner(keeper, source, self.drain, settings.max_pause)
         self.on_scan: Callable[[Traced, Scan], None] = self._add_scan
-        self.on_fault: Callable[[Finding], None] = output.announce
+        self._debugger = debugger = Debugger(keeper, output) if settings.gdb else None
+        self.on_fault: Callable[[Finding], None] = debugger.note if debugger else output.announce
         self._files = ElfFiles()
         self._sharers: dict[int, Traced] = {}  # vfork children, with the image that they run in
         self._launched: int | None = None  # until its first exec
@@ -86,20 +91,24 @@ class Tracer:
             count += len(events)
             traced = self.traced.get(image.pid)
             if traced and traced.image is image and image not in self._settling:
-                traced.ledger.apply(events, len(self.results.stacks))
-                self._collect_faults(traced)
-                self._extend_history()
+                self.apply(traced, events)
         for traced in self.traced.values():
             if traced.image.faults:
                 self._collect_faults(traced)
         self._rate_window = self._rate_window[0], self._rate_window[1] + count
         return count
 
+    def apply(self, traced: Traced, events: Events) -> None:
+        traced.ledger.apply(events, len(self.results.stacks))
+        self._collect_faults(traced)
+        self._extend_history()
+
     def finish(self, gap: str | None = None) -> None:
         """Scan the processes that still run, and let go of all. Each gets `gap`, if given."""
         for pid in list(self.traced):
             self._finish_running(pid, gap)
         self.source.close()
+        self.results.gaps |= dict.fromkeys(self.source.gaps)
         self.keeper.close()
 
     def abandon(self) -> None:
@@ -130,7 +139,9 @@ class Tracer:
     ) -> None:
         """Begin to trace a process. Raises UntraceableError."""
         try:
-            image = Image(pid, origin, self._files, self.results.stacks, parent and parent.image)
+            image = Image(
+                pid, origin, self._files, self.results.stacks, parent.image if parent else None
+            )
         except PermissionError:
             raise UntraceableError(
                 "its memory may not be read; that takes CAP_SYS_PTRACE"
@@ -144,7 +155,9 @@ class Tracer:
             if not selection.is_picked(image, self.settings):
                 image.memory.close()
                 return
-            traced = Traced(image, self.source, parent if copy else None)
+            # Where a hold can run out, the loader may go on before the allocator is probed.
+            whole = origin == "exec" and self.keeper.holds_for_ever
+            traced = Traced(image, self.source, whole, parent if copy else None)
             self.source.begin(image)
         except UntraceableError:
             image.memory.close()
@@ -163,6 +176,10 @@ class Tracer:
         del self.traced[traced.image.pid]
         self.source.end(traced.image, running)
         self._collect_faults(traced)
+        traced.image.gaps += [
+            f"{path} could not be read, so an allocator in it would be missed"
+            for path in sorted(traced.image.modules.unreadable)
+        ]
         self.results.add_image(traced, replaced)
         traced.image.memory.close()
         traced.image.parent = None
@@ -175,6 +192,10 @@ class Tracer:
                 self._on_fork(notice, traced or self._sharers.get(notice.pid))
             case Executed():
                 self._on_exec(notice, traced)
+            case Waiting() if traced and self._debugger and self._debugger.wants(notice.pid):
+                traced.image.gaps.append("it was handed to gdb, and not traced from then on")
+                self.end(traced, running=True)
+                self._debugger.take_over(notice.pid, self._let_go)
             case Waiting() if traced:
                 self._on_waiting(traced)
             case AnchorExiting() if traced:
@@ -206,8 +227,9 @@ class Tracer:
                 self.adopt(notice.child, origin, parent.named, parent, copy=held and notice.alone)
         except UntraceableError as error:
             self.results.add_gap(notice.child, parent.image.program, f"not traced: {error}")
-        if (child := self.traced.get(notice.child)) and held and not notice.hold.in_force:
-            child.start_afresh(whole=False)  # it went on while we were setting the probes
+        if (child := self.traced.get(notice.child)) and not notice.hold.in_force:
+            child.start_afresh(whole=False)
+            child.image.gaps.append(_STARTED_UNSEEN)
 
     def _on_exec(self, notice: Executed, before: Traced | None) -> None:
         pid, held = notice.pid, notice.hold.in_force
@@ -231,8 +253,8 @@ class Tracer:
             self.results.add_gap(pid, program, f"not traced: {error}")
         if first:
             self._launched = None
-        if (traced := self.traced.get(pid)) and held and not notice.hold.in_force:
-            traced.start_afresh(whole=False)
+        if (traced := self.traced.get(pid)) and not notice.hold.in_force:
+            traced.image.gaps.append(_STARTED_UNSEEN)
 
     def _on_waiting(self, traced: Traced) -> None:
         """A preloaded sanitizer shows only once the libraries are in."""
@@ -283,7 +305,8 @@ class Tracer:
         self.end(traced)
 
     def _finish_running(self, pid: int, gap: str | None) -> None:
-        for _ in range(2):  # it may be exiting, or waiting for a vfork child that we hold
+        for attempts_left in reversed(range(_SCAN_ATTEMPTS)):
+            # It may be exiting, or waiting for a vfork child that we hold.
             for notice in self.keeper.notices(0):
                 self.serve(notice)
             if (traced := self.traced.get(pid)) is None:
@@ -292,15 +315,18 @@ class Tracer:
                 scan = self.scanner.scan(traced)
             if scan:
                 self.on_scan(traced, scan)
-                break
-            time.sleep(self.source.drain_when_idle)
-        else:
-            traced.image.gaps.append(
-                "its threads did not stop within --max-pause, so no leak scan was made"
-            )
-        self._check_allocator_was_seen(traced, pid)
-        traced.image.gaps += [gap] * bool(gap and traced.leaks_count)  # type: ignore[list-item]
-        self.end(traced, running=True)
+            elif attempts_left:
+                time.sleep(_WARM_UP)
+                continue
+            else:
+                traced.image.gaps.append(
+                    "it did not stop within --max-pause, so no leak scan was made"
+                )
+            if gap and traced.leaks_count:
+                traced.image.gaps.append(gap)
+            self._check_allocator_was_seen(traced, pid)
+            self.end(traced, running=True)
+            return
 
     def _add_scan(self, traced: Traced, scan: Scan) -> None:
         self.results.add_scan(traced, scan, self.output.contents, self.output.wants_still_reachable)
@@ -360,9 +386,8 @@ class Tracer:
         if (elapsed := time.monotonic() - since) >= 1:
             self._rate_window = time.monotonic(), 0
             if self._hint and count / elapsed > _BUSY_EVENTS_PER_SECOND:
-                self.output.say(
-                    f"{count / elapsed:,.0f} calls a second slow the program badly under probes; {self._hint}"
-                )
+                rate = f"{count / elapsed:,.0f} calls a second"
+                self.output.say(f"probing {rate} slows the program badly; {self._hint}")
                 self._hint = ""
 
     def _unshare(self, pid: int) -> None:
@@ -378,4 +403,4 @@ class Tracer:
 
 
 def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in iter(signal.Signals) else f"signal {number}"
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")

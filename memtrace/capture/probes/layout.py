@@ -82,6 +82,7 @@ def entry_cookie(function: Function, number: int) -> int:
         (Family(function.family), 3),
         *((0 if index is None else index + 1, 3) for index in arguments),
         *((awaits_return(function), 1), (function.throws, 1), (function.rounds_to_page, 1)),
+        (function.returns_string, 1),
     ]
     cookie, shift = 0, 24
     for value, bits in fields:

@@ -94,7 +94,10 @@ class RingSource(Source):
         image.refresh_modules()
         if watch.seed_is_shared or image.unloads != watch.unloads:
             watch.unloads, watch.seed_is_shared = image.unloads, False
-            self.program.slots["seed"][watch.slot] = watch.ids.seed = random.getrandbits(64)
+            self._reseed(watch)
+
+    def _reseed(self, watch: Watch) -> None:
+        self.program.slots["seed"][watch.slot] = watch.ids.seed = random.getrandbits(64)
 
     def share(self, image: Image, pid: int) -> None:
         if self.program.multi:  # perf events go by address space, so they cover the child already
@@ -136,6 +139,9 @@ class RingSource(Source):
             self.walks.translate(watch.ids, batch)
             for index in np.flatnonzero(batch["kind"] == EventKind.LOSS):
                 batch["size"][index] = self._newly_lost(watch, int(batch["size"][index]))
+            if len(watch.ids.sites) > watch.ids.image.stacks.most:
+                watch.ids.older, watch.ids.sites = watch.ids.sites, {}
+                self._reseed(watch)
             yield watch.ids.image, batch
             loading = batch["thread"][batch["kind"] == EventKind.LIBRARIES]
             if len(loading) and watch not in self._retired:

@@ -6,6 +6,7 @@ from memtrace.binary.allocators import Allocator, Function, find_allocators, map
 from memtrace.binary.elf import ElfFile
 from memtrace.binary.placement import probe_site, return_sites
 from memtrace.binary.signatures import CustomAllocator
+from memtrace.capture.gate.integrity import restore_and_check
 from memtrace.capture.image import Image
 from memtrace.capture.probes import features, layout
 from memtrace.capture.probes.layout import Place, SlotFlag
@@ -42,6 +43,9 @@ class ProbeSource(RingSource):
     def begin(self, image: Image) -> None:
         if procfs.status(image.pid).get("Seccomp", "0") != "0":
             _require_safe_return_probes()
+        if image.origin == "attach" and image.parent is None:
+            found = [each for module in image.modules for each in self._plan(module.elf)[0]]
+            restore_and_check(self.keeper, image, found)
         watch = self.watch(image, image.pid)
         try:
             if not watch.links.sets:
@@ -71,6 +75,19 @@ class ProbeSource(RingSource):
         blocked = int(procfs.status(thread).get("SigBlk", "0"), 16) >> HOLD_SIGNAL - 1 & 1
         if found and had_one and blocked:  # the thread went on, and may have used it already
             self.count_loss(watch)
+
+    def close(self) -> None:
+        found = {
+            f.name
+            for allocators, _ in self._plans.values()
+            for a in allocators
+            for f in a.functions
+        }
+        named = {signature.name for pool in self._custom for signature in pool.signatures}
+        self.gaps = [
+            f"--allocator names {name}, which no traced file defines; check spelling and symbols"
+            for name in sorted(named - found)
+        ]
 
     def _probe_new_modules(self, watch: Watch) -> bool:
         image = watch.ids.image

@@ -23,6 +23,10 @@ class StackIds:
     image: Image
     seed: int
     sites: dict[int, int] = field(default_factory=dict)
+    older: dict[int, int] = field(default_factory=dict)  # for events from before the last seed
+
+    def site(self, stack_id: int) -> int:
+        return self.sites.get(stack_id) or self.older.get(stack_id, NO_SITE)
 
 
 class Walks:
@@ -62,7 +66,7 @@ class Walks:
     def translate(self, ids: StackIds, events: Events) -> None:
         distinct, places = np.unique(events["stack"], return_inverse=True)
         sites = [
-            self._finished.pop(each, NO_SITE) if each & 1 else ids.sites.get(each, NO_SITE)
+            self._finished.pop(each, NO_SITE) if each & 1 else ids.site(each)
             for each in distinct.tolist()
         ]
         events["stack"] = np.array(sites, np.uint64)[places]

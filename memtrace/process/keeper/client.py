@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from memtrace.errors import MemtraceError
+from memtrace.process import procfs
 from memtrace.process.keeper.messages import Channel, Hold, Notice, Reply, ThreadState
 from memtrace.process.keeper.server import Server
 from memtrace.process.keeper.spawn import Command, Spawned
@@ -25,6 +26,8 @@ class Keeper:
         A held thread goes on by itself after `patience` seconds. While `overloaded`, which runs
         in the keeper, is true, busy threads are held for the reader.
         """
+        procfs.require_own_proc()
+        self.holds_for_ever = patience == math.inf
         ours, theirs = socket.socketpair()
         self.pid = os.fork()
         if self.pid == 0:

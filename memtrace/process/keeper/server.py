@@ -103,7 +103,8 @@ class Server:
         try:
             if process := self._stop_all(pid, seconds):
                 return function(list(process.threads), *arguments)
-            raise TimeoutError if self.is_traced(pid) else ProcessLookupError
+            process = self._stops.processes.get(pid)
+            raise TimeoutError if process and process.exiting is None else ProcessLookupError
         finally:
             self._stops.serve_all()  # the function may leave a stop for us to learn from
             self.resume(pid)
@@ -120,10 +121,11 @@ class Server:
 
     def forward_signal(self, number: int) -> None:
         """A signal that went to the whole process group has reached the program already."""
-        if process := self._stops.processes.get(self._program or 0):
-            if time.monotonic() - process.signalled_at.pop(number, -math.inf) > _SAME_SIGNAL_WITHIN:
-                process.forwarded.add(number)
-                os.kill(process.pid, number)
+        process = self._stops.processes.get(self._program or 0)
+        recently = time.monotonic() - _SAME_SIGNAL_WITHIN
+        if process and process.signalled_at.pop(number, -math.inf) < recently:
+            process.forwarded.add(number)
+            os.kill(process.pid, number)
 
     # The loop.
 

@@ -3,11 +3,16 @@
 import errno
 import os
 import signal
+from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from memtrace.errors import EXIT_CANNOT_RUN, EXIT_NOT_FOUND, MemtraceError
 from memtrace.process import ptrace
+from memtrace.process.system import syscall
 from memtrace.process.user import User
+from memtrace.process.x86_64 import Syscall
+
+_PR_SET_PTRACER = 0x59616D61
 
 
 class Command(NamedTuple):
@@ -15,6 +20,7 @@ class Command(NamedTuple):
     environment: dict[bytes, bytes]
     user: User
     needs_ptrace: bool = False
+    debugger_parent: int = 0  # a process whose children may trace it, where Yama is in force
 
 
 class Spawned(NamedTuple):
@@ -56,6 +62,9 @@ def _become_program(command: Command, wait_for_go: int, report_failure: int) -> 
             signal.signal(ignored_by_python, signal.SIG_DFL)
         if os.read(wait_for_go, 1):
             command.user.become()
+            if command.debugger_parent:
+                with suppress(OSError):  # no Yama
+                    syscall(Syscall.PRCTL, _PR_SET_PTRACER, command.debugger_parent)
             os.execvpe(command.arguments[0], command.arguments, command.environment)
     except (OSError, ValueError) as error:
         os.write(report_failure, b"%d" % getattr(error, "errno", errno.ENOENT))

@@ -94,10 +94,10 @@ class Stops:
             return False
         thread_id = report.si_pid
         with suppress(ProcessLookupError, ChildProcessError):
-            if report.si_code == os.CLD_TRAPPED and report.si_status < 1 << 8:
-                if not self._is_hold_signal(thread_id, report.si_status):
-                    self._pass_on(thread_id, report.si_status)
-                    return True
+            is_signal = report.si_code == os.CLD_TRAPPED and report.si_status < 1 << 8
+            if is_signal and not self._is_hold_signal(thread_id, report.si_status):
+                self._pass_on(thread_id, report.si_status)
+                return True
             reaped, status = os.waitpid(thread_id, os.WNOHANG | ptrace.WAIT_ALL)
             if reaped:
                 self._dispatch(thread_id, status)
