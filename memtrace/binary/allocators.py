@@ -106,6 +106,7 @@ def mapping_functions(elf: ElfFile) -> list[Function]:
     return [replace(f, role=Role.FREE) if f.name == "munmap" else f for f in functions]
 
 
+@per_file
 def is_sanitized(elf: ElfFile) -> bool:
     """Whether a sanitizer's run-time, which brings its own allocator, is linked in or needed."""
     return any(map(_SANITIZER_LIBRARY.match, elf.needed)) or any(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 
 import pycxxfilt
 
@@ -35,13 +36,22 @@ def demangle_all(symbols: Iterable[str]) -> dict[str, str]:
 
 
 def _demangle(symbol: str) -> str | None:
-    try:
-        name = pycxxfilt.demangle(symbol) or symbol
-    except ValueError:
+    # LLVM rejects some parameter types that GCC writes, std::make_shared's for one. The name
+    # before them, which ends in E, is still worth having.
+    beginnings = (symbol[: end.end()] for end in re.finditer("E", symbol))
+    name = next(filter(None, map(_demangle_exactly, chain([symbol], beginnings))), None)
+    if not name:
         return None
     if _RUST_HASH.search(name):
         name = _RUST_ESCAPE.sub(_unescape, _RUST_HASH.sub("", name))
     return name if len(name) <= _LONGEST_READABLE else name[:_LONGEST_READABLE] + "..."
+
+
+def _demangle_exactly(symbol: str) -> str | None:
+    try:
+        return pycxxfilt.demangle(symbol)
+    except ValueError:
+        return None
 
 
 def _unescape(escape: re.Match[str]) -> str:

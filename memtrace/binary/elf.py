@@ -27,6 +27,7 @@ _DT_STRSZ, _DT_SONAME, _DT_JMPREL = 10, 14, 23
 _EM_X86_64 = 62
 _NT_GNU_BUILD_ID = 3
 _HEADER = struct.Struct("<4sBB10xHH4xQQQ6xHHHHH")
+_HEAD = 2048  # holds the segments' sizes and the build id
 _SMALL = 1 << 16  # bounds the parts that are a few hundred bytes in a sound file
 
 T = TypeVar("T")
@@ -63,7 +64,8 @@ class ElfFile:
         self.derived: dict[object, Any] = {}
         weakref.finalize(self, os.close, descriptor).atexit = False
         self._size = os.fstat(descriptor).st_size
-        header = _HEADER.unpack(self.bytes_at(0, _HEADER.size).ljust(_HEADER.size, b"\0"))
+        self._head = self.bytes_at(0, _HEAD)
+        header = _HEADER.unpack_from(self._head.ljust(_HEADER.size, b"\0"))
         magic, width, order, _, machine, self.entry, segments_at, sections_at = header[:8]
         _, segment_count, _, section_count, self._names_index = header[8:]
         self.is_elf: bool = magic == MAGIC
@@ -83,6 +85,10 @@ class ElfFile:
 
     def __repr__(self) -> str:
         return f"ElfFile({self.path!r})"
+
+    def was_overwritten(self) -> bool:
+        """Whether another file has been copied over it since it was opened."""
+        return self.bytes_at(0, _HEAD) != self._head
 
     def bytes_at(self, offset: int, size: int) -> bytes:
         size = min(size, self._size - offset)

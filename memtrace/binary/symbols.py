@@ -32,7 +32,7 @@ class Symbolizer:
 
     def _look_up(self, elf: ElfFile, addresses: set[int]) -> dict[int, tuple[Frame, ...]]:
         debug = self._files.find(elf)
-        code = set(filter(elf.is_code, addresses))
+        code = set() if elf.was_overwritten() else set(filter(elf.is_code, addresses))
         locations = locate(debug, self._files, code)
         places = {at: _places(elf, debug, at, locations.get(at) or [_NOWHERE]) for at in code}
         readable = demangle_all(name for each in places.values() for name, _, _ in each if name)

@@ -15,6 +15,7 @@ from memtrace.process.mappings import Mapping, read_mapped_paths
 
 _PAGE = 4096
 _DELETED = " (deleted)"
+_NO_FILES = ("/dev/", "/anon_hugepage", "[")
 _RECENT_FILES = 128
 
 
@@ -144,6 +145,7 @@ class ModuleMap:
         if not mappings:
             return []
         by_mapping = {}
+        self.unreadable = set()
         for mapping, path in mappings:
             if "x" in mapping.permissions and (mapping.inode or mapping.path == "[vdso]"):
                 key = mapping.start, mapping.offset, mapping.device, mapping.inode
@@ -151,7 +153,7 @@ class ModuleMap:
                     by_mapping[key] = self._by_mapping[key]
                 elif elf := self._files.open(thread, mapping, path):
                     by_mapping[key] = _locate(elf, mapping)
-                elif mapping.inode and "p" in mapping.permissions:
+                elif "p" in mapping.permissions and not mapping.path.startswith(_NO_FILES):
                     self.unreadable.add(mapping.path)
         known = set(self._modules)
         self._by_mapping = by_mapping

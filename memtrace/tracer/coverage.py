@@ -8,7 +8,8 @@ from memtrace.capture.image import Image
 
 
 def gaps(image: Image, live_sites: Iterable[int]) -> Iterator[str]:
-    for path in sorted(image.modules.unreadable):
+    # The guard probes no allocator, so there such a file costs only names.
+    for path in sorted(image.modules.unreadable) if image.allocators else ():
         yield f"{path} could not be opened, so an allocator in it would be missed"
     for module in image.modules:
         if name := hidden_allocator(module.elf):

@@ -149,6 +149,22 @@ def test_rust_names():
     assert demangle_all([*expected, "plain", "_Zinvalid"]) == expected
 
 
+def test_a_name_whose_parameters_cannot_be_read():
+    symbol = (
+        "_ZSt11make_sharedI6PersonJEESt10shared_ptrINSt9enable_ifIXntsrSt8is_arrayIT_E5valueES4_E4"
+        "typeEEDpOT0_"
+    )
+    assert "std::make_shared<Person>" in demangle_all([symbol])[symbol]
+
+
+def test_a_file_that_was_overwritten_gives_no_wrong_names(folder):
+    elf = ElfFile.open(shutil.copy(build(SOURCE), folder / "names"))
+    address = elf.symbol("main").address
+    shutil.copy(build(SOURCE, "-O0"), folder / "names")
+    ((frame,),) = Symbolizer().frames(elf, [address])
+    assert (frame.function, frame.line, frame.offset) == (None, None, address)
+
+
 def test_a_name_that_crashes_the_demangler_costs_only_itself():
     assert demangle_all(["_Z1f" + "P" * 1_000_000 + "i", "_Z1gv"])["_Z1gv"] == "g()"
 
