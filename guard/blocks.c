@@ -129,6 +129,7 @@ __attribute__((flatten)) void release(const struct caller *caller, enum entry en
                                       void *pointer) {
     struct call call;
     struct block block;
+    block_prefetch((u64)pointer);
     call_begin(&call, caller, entry);
     if (LIKELY(seize(&call, (u64)pointer, entry, &block))) {
         end_life(&call, &block);
@@ -151,6 +152,7 @@ __attribute__((flatten)) void *resize(const struct caller *caller, enum entry en
                                       u64 size) {
     struct call call;
     struct block old, new;
+    block_prefetch((u64)pointer);
     call_begin(&call, caller, entry);
     bool valid = seize(&call, (u64)pointer, entry, &old), taken = false;
     u64 old_size = valid ? old.end - old.start : 0, kept = old_size < size ? old_size : size;

@@ -1,5 +1,7 @@
 /* Entering and leaving the guard. A thread holds one of the ring's lanes meanwhile, and that is
  * the only lock: it never waits for a particular one, so a signal handler may allocate too. */
+#include <sys/single_threaded.h>
+
 #include "guard.h"
 
 __thread struct thread thread;
@@ -35,10 +37,21 @@ static __attribute__((noinline)) struct lane *claim_slowly(void) {
     }
 }
 
+/* A signal handler ends before the code that it interrupted goes on, so it needs no atomics. */
+HOT bool claim(struct lane *lane) {
+    if (!__libc_single_threaded)
+        return lane_claim(lane, thread.id);
+    if (LOAD(lane->owner))
+        return false;
+    lane->owner = thread.id;
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    return true;
+}
+
 /* Without a caller there is no stack. */
 FAST void call_begin(struct call *call, const struct caller *caller, enum entry entry) {
     struct lane *lane = thread.lane;
-    if (UNLIKELY(!guard.ready || !lane || !lane_claim(lane, thread.id)))
+    if (UNLIKELY(!guard.ready || !lane || !claim(lane)))
         lane = claim_slowly();
     *call = (struct call){.lane = lane, .shard = &guard.shards[lane->index]};
     if (caller)

@@ -166,6 +166,7 @@ void span_destroy_huge(struct span *span);
 struct span *span_at(u64 address);
 bool block_in(struct span *span, u64 index, struct block *block);
 bool block_at(u64 address, struct block *block);
+void block_prefetch(u64 address);
 void block_place(struct block *block, u64 start, u64 size);
 u64 for_each_block(bool inherited_too, void (*visit)(struct block *, void *), void *context);
 

@@ -29,13 +29,7 @@ HOT bool dequeue(struct call *call, u32 class, bool at_once, struct block *block
         return abandon_queue(call, queue), false;
     if (!at_once && !has_served_its_time(call->shard, block->record))
         return false;
-    u64 next = queue->head = block->record->next;
-    struct span *span = span_at(next);
-    if (LIKELY(span)) {
-        __builtin_prefetch(&span->records[(next - span->base) * span->reciprocal >> 42], 1);
-        __builtin_prefetch((void *)next, 1);
-        __builtin_prefetch((char *)next + 64, 1);
-    }
+    block_prefetch(queue->head = block->record->next);
     if (UNLIKELY(!block_is_intact(block, BLOCK_FREED)))
         report_damage(call, COPY(block));
     return true;

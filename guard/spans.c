@@ -206,6 +206,19 @@ FAST bool block_at(u64 address, struct block *block) {
     return block_in(span, (address - span->base) * span->reciprocal >> 42, block);
 }
 
+/* Starts to fetch a slot's record and both its ends, which are often in no cache. */
+FAST void block_prefetch(u64 address) {
+    struct span *span = span_at(address);
+    if (UNLIKELY(!span))
+        return;
+    u64 index = (address - span->base) * span->reciprocal >> 42;
+    const char *slot = (const char *)span->base + index * span->slot_bytes;
+    __builtin_prefetch(&span->records[index], 1);
+    __builtin_prefetch(slot, 1);
+    __builtin_prefetch(slot + span->slot_bytes / 2, 1);
+    __builtin_prefetch(slot + span->slot_bytes - 1, 1);
+}
+
 static bool is_blank(const struct record *record) {
     return record->state == BLOCK_NONE || record->state == BLOCK_CHANGING;
 }

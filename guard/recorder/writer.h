@@ -13,7 +13,8 @@
 
 enum {
     CLOCK_TICKS = 1 << 20, /* a lane tells the time about this often */
-    PREAMBLE_SLOTS = 2,    /* a clock note and a loss may precede any write */
+    STAMP_EVERY = 32,
+    PREAMBLE_SLOTS = 2, /* a clock note and a loss may precede any write */
     NAP_MICROSECONDS = 200,
     PATIENCE_NAPS = 20000, /* without a heartbeat; naps, since both sides may be suspended */
 };
@@ -140,6 +141,7 @@ HOT void lane_put(struct lane *lane, u8 kind, u8 family, u64 address, u64 size, 
     words[2] = size;
     words[3] = stack;
     words[4] = rest | (u64)ring_checksum(head, stamp, address, size, stack, rest) << 48;
+    __builtin_prefetch((const char *)words + 512, 1);
     lane->head = head + 1;
 }
 
@@ -155,8 +157,11 @@ HOT bool lane_notices_loss(struct writer *writer, struct lane *lane) {
     return true;
 }
 
-HOT void lane_stamp(struct writer *writer, struct lane *lane) {
+/* While only one lane is in use, it is the order, and most heap events do without a new stamp. */
+HOT void lane_stamp(struct writer *writer, struct lane *lane, bool needs_time) {
     bool lost = lane_notices_loss(writer, lane);
+    if (LIKELY(!needs_time && !lost && lane->head % STAMP_EVERY && !LOAD(writer->last_lane)))
+        return;
     u64 now = LOAD(writer->last_lane) ? ordered_ticks() : ticks();
     u64 stamp = LIKELY(writer->options.ticks_agree) ? now : ADD(writer->counter, 1) + 1;
     if (stamp > lane->stamp)
@@ -174,7 +179,7 @@ HOT void writer_event(struct writer *writer, struct lane *lane, u8 kind, u8 fami
                       u64 size, u32 stack_number) {
     if (!writer_reserve(writer, lane, 1))
         return;
-    lane_stamp(writer, lane);
+    lane_stamp(writer, lane, family >= FAMILY_DESCRIPTOR);
     lane_put(lane, kind, family, address, size, stack_number);
     STORE(lane->shared->head, lane->head);
 }
@@ -184,7 +189,7 @@ COLD bool writer_note(struct writer *writer, struct lane *lane, u8 kind, u64 fir
                       const void *payload, u64 bytes) {
     if (!writer_reserve(writer, lane, 3 + bytes / sizeof(struct event)))
         return false;
-    lane_stamp(writer, lane);
+    lane_stamp(writer, lane, true);
     lane_put(lane, kind, 0, first, bytes, second);
     for (const char *from = payload; bytes;) {
         char *to = (char *)&lane->slots[lane->head++ & lane->mask];

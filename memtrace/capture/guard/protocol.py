@@ -17,7 +17,7 @@ _ENTRIES = (
 
 def entry_name(tag: int | None) -> str | None:
     """The function that was called, from a stack's tag."""
-    return dict(enumerate(_ENTRIES)).get(tag or 0)
+    return _ENTRIES[tag] if tag and tag < len(_ENTRIES) else None
 
 
 class NoteKind(IntEnum):

@@ -7,7 +7,7 @@ cdef class Merger:
     cdef readonly u64[::1] heads, tails, note
     cdef int active_count
     cdef u64 watermark
-    cdef readonly u64 time
+    cdef public u64 time
     cdef public Py_ssize_t count
 
     @cython.locals(index=int, lane=u64, last=u64)

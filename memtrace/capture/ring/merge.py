@@ -111,6 +111,7 @@ class Merger:
                 if stack >= known or rest >> 40 > 5 or (address | size) >> 56:
                     outcome = DAMAGED
                     break
+                self.time += 1  # an address and a time identify a block
                 events[to], events[to + 1], events[to + 2] = self.time, address, size
                 events[to + 3], events[to + 4] = sites[stack], rest
                 to += 5

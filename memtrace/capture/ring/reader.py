@@ -39,7 +39,7 @@ class RingReader:
         self._unknown_site = define_site((), True, None)
         self._sites = array("Q", [self._unknown_site])
         self._batch = np.empty(BATCH_EVENTS, EVENT)
-        self._losses_told = 0
+        self._losses_told = self._last_look = 0
 
     def site(self, stack_number: int) -> int:
         known = stack_number < len(self._sites)
@@ -54,6 +54,9 @@ class RingReader:
             return
         self.ring.beat()
         dropped = self._dropped()
+        # The writer tells the time only now and then. What is new came after the last look.
+        self._merger.time = max(self._merger.time, self._last_look)
+        self._last_look = time.monotonic_ns()
         words = self.ring.words
         whole = words[layout.MAGIC_WORD] == layout.MAGIC and not words[layout.CLOSED_WORD]
         if whole and self._merger.look() and (yield from self._merge()):
