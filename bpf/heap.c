@@ -21,9 +21,15 @@ INLINE u64 argument(const u64 *arguments, u64 number) {
     return arguments[number & 7];
 }
 
+/* Linux 6.1 forgets a bound that was tested on a copy, so hide the test from the compiler. */
+INLINE struct call *call_at(struct thread *thread, u64 index) {
+    __asm__ volatile("" : "+r"(index));
+    return &thread->calls[index % MOST_NESTED_CALLS];
+}
+
 INLINE struct call *innermost_call(struct thread *thread) {
     u32 index = thread->depth - 1;
-    return index < MOST_NESTED_CALLS ? &thread->calls[index] : 0;
+    return index < MOST_NESTED_CALLS ? call_at(thread, index) : 0;
 }
 
 /* Drop the calls that were left by an exception or a longjmp. */
@@ -47,7 +53,7 @@ INLINE int is_part_of(struct call *outer, union probe probe, u64 sp, u64 pointer
     union probe outer_probe = {outer->probe};
     if (probe.family == FAMILY_MAPPING && layer(outer_probe) == 0)
         return 1;
-    if (layer(probe) != layer(outer_probe) || outer_probe.throws)
+    if (layer(probe) != layer(outer_probe) || (outer_probe.throws && !outer->old_block))
         return 0;
     return outer->caller.sp - sp < NESTING_REACH || (pointer && pointer == outer->old_block);
 }
@@ -97,7 +103,7 @@ INLINE int on_entry(struct pt_regs *registers, union probe probe, struct slot *s
             __sync_fetch_and_add(&slot->lost, 1);
             return 0;
         }
-        thread->calls[index] = (struct call){
+        *call_at(thread, index) = (struct call){
             caller, probe.cookie, event->size, pointer, argument(arguments, probe.result_argument),
             0};
         thread->depth++;
@@ -175,15 +181,14 @@ int on_probe(struct pt_regs *registers) {
         return 0;
     }
 
-    /* Some kernels run a return probe for every process that has one on the same function. */
     u32 process = bpf_get_current_pid_tgid() >> 32;
     if (probe.place == AT_ENTRY && !slot->process)
         slot->process = process;
-    if (probe.place != AT_ENTRY && slot->process != process)
-        return 0;
     struct thread *thread = probe.place == AT_ENTRY ? this_thread() : known_thread();
     if (!thread) {
-        __sync_fetch_and_add(&slot->lost, 1);
+        /* Some kernels run a return probe in every process that has one on the same function. */
+        if (probe.place == AT_ENTRY || slot->process == process)
+            __sync_fetch_and_add(&slot->lost, 1);
         return 0;
     }
     if (!(probe.place == AT_ENTRY ? on_entry(registers, probe, slot, thread, &event)

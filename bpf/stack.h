@@ -45,7 +45,10 @@ struct walker {
 };
 
 INLINE void copy_pages(struct stack_record *stack) {
-    for (int index = 0; index < COPIED_PAGES && !ring_is_fuller_than(MAP(STACKS), 12); index++) {
+    for (int index = 0; index < COPIED_PAGES; index++) {
+        /* As the ring fills, the outer pages go first, and then the copies as a whole. */
+        if (ring_is_fuller_than(MAP(STACKS), index < 2 ? 12 : 4))
+            return;
         struct page_record *page = bpf_ringbuf_reserve(MAP(STACKS), sizeof *page, 0);
         if (!page)
             return;

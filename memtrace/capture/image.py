@@ -6,6 +6,7 @@ from typing import Literal
 
 from memtrace.analysis.faults import Fault
 from memtrace.binary.allocators import Allocator
+from memtrace.binary.perf_map import PerfMap
 from memtrace.binary.unwind import RuleKind, rule_at
 from memtrace.capture.stacks import Location, RawStack, StackTable
 from memtrace.process import procfs
@@ -41,12 +42,14 @@ class Image:
         self.arguments = procfs.arguments(thread)
         self.modules: ModuleMap = parent.modules.copy() if parent else ModuleMap(files)
         self.unloads = 0  # how often a library has gone
+        self.perf_map: PerfMap | None = None  # once it has run code that is in no file
         # For the source to fill in.
         self.allocators: list[Allocator] = list(parent.allocators) if parent else []
         self.faults: list[Fault] = []
         self.gaps: list[str] = []
         self.notes: list[str] = []
         self.private_ranges: list[tuple[int, int]] = []
+        self.heap_ranges: list[tuple[int, int]] = []  # hold blocks and nothing else
 
         self._auxiliary = procfs.auxiliary_vector(thread)
         self._locations: dict[int, Location] = {}
@@ -79,6 +82,9 @@ class Image:
             module = self.modules.find(call) or self._search_for_new_code(call)
             location = Location(module.elf, call - module.bias) if module else Location(None, call)
             self._locations[return_address] = location
+            if not module:
+                self.perf_map = self.perf_map or PerfMap(self.pid)
+                self.stacks.perf_maps[call] = self.perf_map
         return location
 
     def site(self, return_addresses: Iterable[int], cut: bool, allocator: str | None) -> int:

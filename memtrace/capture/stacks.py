@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from memtrace.analysis.faults import NO_SITE
 from memtrace.binary.elf import ElfFile
+from memtrace.binary.perf_map import PerfMap
 
 _FRAMES_WHEN_CROWDED = 6
 
@@ -25,6 +26,7 @@ class StackTable:
 
     def __init__(self) -> None:
         self._stacks = [RawStack((), True, None)]  # NO_SITE
+        self.perf_maps: dict[int, PerfMap] = {}  # for each address that is in no file
         self._numbers = {self._stacks[0]: 0}
         # Past half of this, new stacks are cut short, so that recursion cannot fill the table.
         self.most = math.inf

@@ -5,6 +5,7 @@ from memtrace.cli.output import output_options
 from memtrace.errors import MemtraceError
 from memtrace.process.user import chosen_user
 from memtrace.tracer.attach import check_targets
+from memtrace.tracer.guarding.start import attach_to_guard, has_guard
 from memtrace.tracer.output import Output
 from memtrace.tracer.settings import Settings
 
@@ -27,6 +28,8 @@ def command(
     """Check the heap of a running process."""
     check_targets(pids)
     output.prepare(chosen_user())
+    if any(map(has_guard, pids)):
+        return attach_to_guard(pids, duration, settings, output)
     if inject:
         from memtrace.tracer.injecting import attach_with_inject
 

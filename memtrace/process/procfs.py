@@ -25,6 +25,15 @@ def read(pid: int, name: str) -> bytes:
         return b""
 
 
+def require_own_namespace() -> None:
+    """In the /proc of another PID namespace, our numbers name other processes."""
+    if _link("/proc/self") != str(os.getpid()):
+        raise MemtraceError(
+            "/proc is missing or shows another PID namespace; mount this one's, "
+            "as `unshare --mount-proc` does"
+        )
+
+
 def threads(pid: int) -> list[int]:
     try:
         return [int(entry.name) for entry in os.scandir(f"/proc/{pid}/task")]
@@ -94,14 +103,6 @@ def epoll_data(thread: int) -> list[int]:
             if _link(entry.path) == "anon_inode:[eventpoll]":
                 words += re.findall(rb" data: *(\w+)", read(thread, f"fdinfo/{entry.name}"))
     return [int(word, 16) for word in words]
-
-
-def require_own_proc() -> None:
-    """With another namespace's /proc, each pid would name the wrong process."""
-    if _link("/proc/self") != str(os.getpid()):
-        raise MemtraceError(
-            "/proc is missing or belongs to another PID namespace; run `mount -t proc proc /proc`"
-        )
 
 
 def own_environment() -> dict[bytes, bytes]:

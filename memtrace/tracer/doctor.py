@@ -43,7 +43,7 @@ def _try(subject: str, trial: Callable[[], str]) -> Check:
 def _system() -> str:
     if platform.machine() != "x86_64":
         raise MemtraceError(f"memtrace does not run on {platform.machine()}; use an x86-64 machine")
-    procfs.require_own_proc()
+    procfs.require_own_namespace()
     return f"Linux {platform.release()} on x86-64"
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from memtrace.analysis.faults import NO_SITE, Fault
 from memtrace.capture.image import Image
 from memtrace.report.model import Finding, Holder, Kind, Stacks
+from memtrace.tracer.coverage import is_partial
 
 
 @dataclass
@@ -25,7 +26,13 @@ class Draft:
 
 def blank_finding(image: Image, kind: Kind, count: int, size: int) -> Finding:
     return Finding(
-        kind=kind, pid=image.pid, program=image.program, count=count, bytes=size, stacks=Stacks()
+        kind=kind,
+        pid=image.pid,
+        program=image.program,
+        count=count,
+        bytes=size,
+        probable=is_partial(image),
+        stacks=Stacks(),
     )
 
 

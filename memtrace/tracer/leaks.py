@@ -68,7 +68,7 @@ def _drafts(
     blocks = scan.reach.blocks[chosen]
     for site, first, count, size in _groups(blocks["site"], blocks["size"]):
         finding = blank_finding(image, kind, count, size)
-        finding.probable = scan.reach.probable
+        finding.probable |= scan.reach.probable
         finding.address, finding.block_size = address, block_size = blocks[first].tolist()[:2]
         if contents:
             finding.contents = image.memory.read(address, min(block_size, _CONTENT_BYTES)).hex()

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from memtrace.analysis.faults import NO_SITE
 from memtrace.binary.elf import ElfFile
+from memtrace.binary.perf_map import jit_frames
 from memtrace.binary.symbols import Symbolizer
 from memtrace.capture.stacks import Location, StackTable
 from memtrace.report.frames import headline
@@ -46,8 +47,10 @@ class Namer:
             unknown[location.elf].append(location)
         for elf, locations in unknown.items():
             addresses = [location.address for location in locations]
-            bare = ((Frame(None, None, None, None, address),) for address in addresses)
-            frames = self._symbolizer.frames(elf, addresses) if elf else bare
+            if elf:
+                frames = self._symbolizer.frames(elf, addresses)
+            else:
+                frames = jit_frames(self._stacks.perf_maps, addresses)
             self._frames.update(zip(locations, frames, strict=True))
         for site, stack in stacks.items():
             named = chain.from_iterable(map(self._frames.__getitem__, stack.locations))

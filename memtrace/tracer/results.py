@@ -10,7 +10,7 @@ from memtrace.analysis.table import SITE_TOTALS
 from memtrace.analysis.timeline import History
 from memtrace.capture.stacks import StackTable
 from memtrace.report.model import Process, Summary
-from memtrace.tracer import leaks
+from memtrace.tracer import coverage, leaks
 from memtrace.tracer.drafts import Draft, HolderDraft, draft_of_fault
 from memtrace.tracer.scan import Scan
 from memtrace.tracer.traced import Traced, add_totals, bytes_by_site
@@ -71,7 +71,8 @@ class Results:
         summary.live_count += int(totals["live_count"].sum())
         summary.lost_events += (lost := traced.ledger.heap.lost_events)
         lost_gap = f"{lost:,} events were lost, so the blocks from before the loss were not checked"
-        for gap in [*image.gaps, *[lost_gap] * bool(lost)]:
+        uncovered = coverage.gaps(image, np.flatnonzero(totals["live_count"]).tolist())
+        for gap in [*image.gaps, *uncovered, *[lost_gap] * bool(lost)]:
             self.add_gap(image.pid, image.program, gap)
         self.notes |= dict.fromkeys(image.notes)
         self.drafts += [

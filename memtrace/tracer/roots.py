@@ -1,4 +1,4 @@
-"""Which registers are roots, and which memory is not: dead frames, and the allocator's own."""
+"""Which registers are roots, and which memory is not: the dead parts of stacks."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from memtrace.binary.unwind import saved_registers
 from memtrace.binary.walk import Frame, Step, step
+from memtrace.capture.guard.library import SONAME
 from memtrace.capture.image import Image
 from memtrace.capture.stacks import Location
 from memtrace.capture.unwinding import rule_for
@@ -17,9 +18,6 @@ from memtrace.process.x86_64 import CALLEE_SAVED, PAGE, RED_ZONE, Registers
 
 _MOST_FRAMES_OF_EXIT = 5
 _MOST_START_UP_FRAMES = 3
-_ARENA_HEAP_ALIGNMENT = 64 << 20
-_ARENA_WORDS = 268  # of glibc's malloc_state, through the end of its bins
-_EMPTY_BINS_TO_RECOGNISE = 8
 _THREAD_BLOCK_WITHIN = 2 * PAGE  # of the top of a thread's stack
 
 
@@ -41,15 +39,27 @@ def _above_exit(image: Image, registers: Registers) -> tuple[int, list[int]]:
     """The frames of `exit` lie over stale data, so go back to its caller's state."""
     frame = Frame(registers.rip, registers.rsp, registers.rbp % (1 << 64))
     values = {name: getattr(registers, name) % (1 << 64) for name in CALLEE_SAVED}
-    as_they_are = frame.sp, list(values.values())
-    library = image.locate(frame.ip).elf
-    for _ in range(_MOST_FRAMES_OF_EXIT):
-        elf, address = location = image.locate(frame.ip)
-        outcome, frame = step(frame, rule_for(image, frame.ip), image.memory.word)
-        if elf is None or elf is not library or outcome is not Step.MOVED:
-            break
+
+    def leave_frame() -> bool:
+        nonlocal frame
+        elf, address = image.locate(frame.ip)
+        outcome, caller = step(frame, rule_for(image, frame.ip), image.memory.word)
+        if elf is None or outcome is not Step.MOVED:
+            return False
+        frame = caller
         for name, offset in saved_registers(elf, address).items():
             values[name] = image.memory.word(frame.sp + offset) or 0
+        return True
+
+    for _ in range(_MOST_FRAMES_OF_EXIT):  # the guard wraps _exit, and is an exit handler
+        library = image.locate(frame.ip).elf
+        if not (library and library.soname == SONAME and leave_frame()):
+            break
+    as_they_are = frame.sp, list(values.values())
+    for _ in range(_MOST_FRAMES_OF_EXIT):
+        location = image.locate(frame.ip)
+        if location.elf is not library or not leave_frame():
+            break
         if _is_in(location, "exit") or _is_in(location, "quick_exit"):
             top = _top_if_only_start_up_is_left(image, frame, location)
             return (top, []) if top else (frame.sp, list(values.values()))
@@ -117,7 +127,7 @@ def _thread_block(image: Image, stack: Mapping) -> int:
     """glibc puts it at the top of a thread's stack, and starts it with pointers to itself."""
     start = stack.end - _THREAD_BLOCK_WITHIN
     words = image.memory.resident_words(start, stack.end)
-    places = _places(start, words)[:-2]
+    places = places_of(start, words)[:-2]
     return int(places[(words[:-2] == places) & (words[2:] == places)].max(initial=0))
 
 
@@ -131,43 +141,5 @@ def _is_guarded(mappings: list[Mapping], index: int) -> bool:
     )
 
 
-def _places(start: int, words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def places_of(start: int, words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return np.arange(start, start + 8 * len(words), 8, dtype=np.uint64)
-
-
-def main_arena(image: Image, mappings: list[Mapping]) -> Iterator[tuple[int, int]]:
-    """It points at chunk headers, which lie in the tail of the block before.
-
-    It has no public symbol, but ends in empty bins, each two pointers to 16 bytes before itself.
-    """
-    for mapping in mappings:
-        module = image.modules.find(mapping.start)
-        if not (module and mapping.inode and mapping.permissions.startswith("rw")):
-            continue
-        if module.elf.symbol("__libc_malloc") and module.elf.symbol("malloc_trim"):
-            words = image.memory.resident_words(mapping.start, mapping.end)
-            before = _places(mapping.start, words)[:-1] - np.uint64(16)
-            bins = np.flatnonzero((words[:-1] == before) & (words[1:] == before))
-            if len(bins) >= _EMPTY_BINS_TO_RECOGNISE:
-                end = mapping.start + 8 * (int(bins[-1]) + 2)
-                yield end - 8 * _ARENA_WORDS, end
-
-
-def glibc_heaps(image: Image, mappings: list[Mapping]) -> Iterator[tuple[int, int]]:
-    """Memory that holds nothing but glibc's chunks."""
-    shares_the_break = any(
-        module.elf.imports(name) for module in image.modules for name in ("sbrk", "brk")
-    )
-    for mapping in mappings:
-        if mapping.path == "[heap]" and not shares_the_break:
-            yield mapping.start, mapping.end
-        elif mapping.permissions == "rw-p" and not mapping.inode:
-            first = -(-mapping.start // _ARENA_HEAP_ALIGNMENT) * _ARENA_HEAP_ALIGNMENT
-            for start in range(first, mapping.end, _ARENA_HEAP_ALIGNMENT)[:4096]:
-                # A thread arena's heap starts with its arena, the heap before, and two sizes.
-                arena, _, size, writable = image.memory.resident_words(start, start + PAGE)[
-                    :4
-                ].tolist()
-                fits = 0 < size <= writable <= min(mapping.end - start, _ARENA_HEAP_ALIGNMENT)
-                if fits and writable % PAGE == 0 and arena % _ARENA_HEAP_ALIGNMENT in (32, 48):
-                    yield start, start + writable

@@ -26,7 +26,7 @@ from memtrace.capture.image import Image
 from memtrace.process import procfs
 from memtrace.process.keeper.messages import ThreadState
 from memtrace.process.mappings import Mapping, read_mappings
-from memtrace.tracer import roots
+from memtrace.tracer import glibc, roots
 from memtrace.tracer.sites import is_pinned
 
 Candidates = NDArray[np.uint64]
@@ -61,12 +61,10 @@ class Scanner:
             roots.ThreadRoots(image, state, exiting and state is states[0]) for state in states
         ]
         self._held_by_kernel = np.array(procfs.epoll_data(states[0].thread), np.uint64)
-        self._dead = [
-            *image.private_ranges,
-            *roots.dead_frames(image, self._mappings, self._threads),
-            *roots.main_arena(image, self._mappings),
-        ]
-        self._heaps = as_ranges(roots.glibc_heaps(image, self._mappings) if exact else ())
+        arenas, heaps = glibc.arenas_and_heaps(image, self._mappings)
+        self._records = [*image.private_ranges, *arenas]
+        self._dead_frames = list(roots.dead_frames(image, self._mappings, self._threads))
+        self._heaps = as_ranges([*heaps, *image.heap_ranges] if exact else ())
 
     @staticmethod
     def may_fit(thread: int, seconds: float) -> bool:
@@ -95,7 +93,9 @@ class Scanner:
         blocks = self._ledger.live_blocks()
         if Family.POOL in self._ledger.layers:
             blocks = self._without_destroyed_pools(blocks)
-        dead = np.concatenate([as_ranges(self._dead), self._free_space(blocks)])
+        dead = np.concatenate(
+            [as_ranges(self._records + self._dead_frames), self._free_space(blocks)]
+        )
         graph = pointer_graph(blocks, dead)
         if any(allocator.name in _LEAVE_FREE_LIST_LINKS for allocator in self._image.allocators):
             graph.expect_free_list_links(np.ascontiguousarray(blocks["time"]))
@@ -106,7 +106,7 @@ class Scanner:
     def judge_running(self, meanwhile: Callable[[int], None]) -> Scan:
         """Read the memory while the process runs; `meanwhile` must keep the table up to date."""
         blocks = self._ledger.live_blocks()
-        graph = pointer_graph(blocks, as_ranges(self._image.private_ranges))
+        graph = pointer_graph(blocks, as_ranges(self._records))
         for batch in self.search(meanwhile):
             graph.link(batch)
         meanwhile(0)

@@ -7,6 +7,7 @@ from memtrace.binary.demangle import demangle_all
 from memtrace.capture.image import Image
 from memtrace.capture.stacks import Location, RawStack
 from memtrace.process.modules import Module
+from memtrace.tracer.coverage import may_be_gone
 
 _RUNTIMES = (
     "libc.so",
@@ -45,7 +46,7 @@ def is_loaders(image: Image, site: int) -> bool:
 
 def is_pinned(image: Image, site: int) -> bool:
     """The loader keeps some blocks in ways that no scan sees, and tcmalloc drops one of its own."""
-    if is_loaders(image, site):
+    if is_loaders(image, site) or may_be_gone(image, site):
         return True
     return any(allocator.name == "tcmalloc" for allocator in image.allocators) and any(
         function_at(location).startswith(_TCMALLOC_SET_UP)

@@ -24,7 +24,7 @@ from memtrace.process.keeper.messages import (
 )
 from memtrace.process.modules import ElfFiles
 from memtrace.report.model import Finding, Report
-from memtrace.tracer import bad_frees, progress, selection
+from memtrace.tracer import bad_frees, coverage, progress, selection
 from memtrace.tracer.assemble import MOST_SITES_SAVED, SITES_ON_SCREEN, assemble
 from memtrace.tracer.debugger import Debugger
 from memtrace.tracer.drafts import draft_of_fault
@@ -58,6 +58,7 @@ class Tracer:
         self._debugger = debugger = Debugger(keeper, output) if settings.gdb else None
         self.on_fault: Callable[[Finding], None] = debugger.note if debugger else output.announce
         self._files = ElfFiles()
+        self._pools = coverage.PoolSearch(settings.allocators)
         self._sharers: dict[int, Traced] = {}  # vfork children, with the image that they run in
         self._launched: int | None = None  # until its first exec
         self._settling: set[Image] = set()
@@ -124,6 +125,8 @@ class Tracer:
         results = self.results.copy()
         for traced in self.traced.values():
             results.add_image(traced)
+            self._pools.look_in(module.elf for module in traced.image.modules)
+        results.gaps |= dict.fromkeys(self._pools.gaps())
         saved = not on_screen and (self.output.paths or self.output.verbose)
         return assemble(
             results, self.namer, self.source, MOST_SITES_SAVED if saved else SITES_ON_SCREEN
@@ -176,10 +179,9 @@ class Tracer:
         del self.traced[traced.image.pid]
         self.source.end(traced.image, running)
         self._collect_faults(traced)
-        traced.image.gaps += [
-            f"{path} could not be read, so an allocator in it would be missed"
-            for path in sorted(traced.image.modules.unreadable)
-        ]
+        self._pools.look_in(module.elf for module in traced.image.modules)
+        if traced.image.perf_map:  # a JVM writes it last thing
+            traced.image.perf_map.find_file()
         self.results.add_image(traced, replaced)
         traced.image.memory.close()
         traced.image.parent = None
@@ -219,7 +221,7 @@ class Tracer:
         try:
             if notice.shares_memory:
                 self._sharers[notice.child] = parent
-                if held:
+                if held and parent.image.pid in self.traced:
                     self.source.share(parent.image, notice.child)
             else:
                 # With other threads running on, the parent's table has moved past the fork.

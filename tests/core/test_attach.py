@@ -35,7 +35,12 @@ def test_only_blocks_seen_allocated_are_judged_and_earlier_ones_are_roots(target
     tell(target, "keep", "leak", "lose earlier", "hand to epoll")
     result = tracer.stop()
     (leak,) = result.findings()
-    assert (leak["kind"], leak["count"], leak["bytes"], leak["probable"]) == ("leak", 10, 1000, False)
+    assert (leak["kind"], leak["count"], leak["bytes"], leak["probable"]) == (
+        "leak",
+        10,
+        1000,
+        False,
+    )
     assert functions(leak["stacks"]["allocated"])[:2] == ["leak", "serve"]
     assert result.report["sites"][0]["holder"] == {"root": "global", "name": "kept"}
     assert result.status == 23 and result.report["complete"]

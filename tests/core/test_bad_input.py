@@ -37,7 +37,9 @@ def test_bad_input_gets_one_line_and_its_status(arguments, status, word):
 @pytest.mark.ebpf
 def test_a_program_with_no_allocator_to_be_found_is_refused():
     source = "#include <stdlib.h>\nint main(void) { return !malloc(1); }"
-    assert_one_line(run("run", "--no-guard", "--", build_text(source, "-static", "-s")), 125, "allocator")
+    assert_one_line(
+        run("run", "--no-guard", "--", build_text(source, "-static", "-s")), 125, "allocator"
+    )
 
 
 @pytest.mark.root

@@ -9,7 +9,9 @@ from memtrace.analysis.table import BLOCK
 COUNT, WORDS, BASE = 40, 3, 0x10000
 SPACING = 8 * (WORDS + 1)  # a dead word follows each block
 block_numbers = st.integers(0, COUNT - 1)
-pointers = st.none() | st.tuples(block_numbers, st.integers(0, 8 * WORDS - 1), st.integers(0, 2**17 - 1))
+pointers = st.none() | st.tuples(
+    block_numbers, st.integers(0, 8 * WORDS - 1), st.integers(0, 2**17 - 1)
+)
 
 
 def word(pointer):

@@ -17,7 +17,10 @@ ALLOCATE, FREE = EventKind.ALLOCATE, EventKind.FREE
 def events(*rows, family=Family.MALLOC):
     """Each row is a kind, an address, a size and a site."""
     return np.array(
-        [(time, address, size, site, 1, kind, family, 0) for time, (kind, address, size, site) in enumerate(rows)],
+        [
+            (time, address, size, site, 1, kind, family, 0)
+            for time, (kind, address, size, site) in enumerate(rows)
+        ],
         EVENT,
     )
 
@@ -70,9 +73,17 @@ def test_lost_events_never_cause_a_fault(steps):
 
 def test_bad_frees_are_told_apart_and_counted():
     table = judging()
-    rows = [(ALLOCATE, 64, 32, 1), (FREE, 80, 0, 2), (FREE, 64, 0, 3), (FREE, 64, 0, 4), (FREE, 64, 0, 4)]
+    rows = [
+        (ALLOCATE, 64, 32, 1),
+        (FREE, 80, 0, 2),
+        (FREE, 64, 0, 3),
+        (FREE, 64, 0, 4),
+        (FREE, 64, 0, 4),
+    ]
     table.apply(events(*rows), SITES)
-    assert [(f.kind, f.allocated, f.freed, f.detected, f.offset, f.count) for f in table.faults] == [
+    assert [
+        (f.kind, f.allocated, f.freed, f.detected, f.offset, f.count) for f in table.faults
+    ] == [
         ("invalid-free", 1, 0, 2, 16, 1),
         ("double-free", 1, 3, 4, 0, 2),
     ]
@@ -97,7 +108,11 @@ def test_memory_is_bounded_by_the_live_blocks():
 
 def test_a_mapping_may_be_unmapped_in_part():
     page, ledger = 4096, Ledger(True, None)
-    rows = [(ALLOCATE, 10 * page, 5 * page, 1), (FREE, 11 * page, 100, 2), (ALLOCATE, 14 * page, page, 3)]
+    rows = [
+        (ALLOCATE, 10 * page, 5 * page, 1),
+        (FREE, 11 * page, 100, 2),
+        (ALLOCATE, 14 * page, page, 3),
+    ]
     ledger.apply(events(*rows, family=Family.MAPPING), SITES)
     assert ledger.live_blocks()[["address", "size", "site"]].tolist() == [
         (10 * page, page, 1),

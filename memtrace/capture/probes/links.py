@@ -20,8 +20,12 @@ class ProbeSet(NamedTuple):
 
 
 class Links:
-    def __init__(self, program: Program, slot: int, anchor: int) -> None:
-        """`anchor` is the pid; for perf events, which die with their thread, any live thread."""
+    def __init__(self, program: Program, slot: int, pid: int, anchor: int) -> None:
+        """The kernel finds the address space through `anchor`, which must be a live thread.
+
+        A uprobe_multi link can name only the main thread, so without that one perf events serve.
+        """
+        self._pid = pid
         self.sets: list[ProbeSet] = []
         self._program = program
         self._slot = slot
@@ -29,6 +33,10 @@ class Links:
         self.generation = 0
         self._descriptors: list[int] = []
         self._closing: list[Future[None]] = []
+
+    @property
+    def multi(self) -> bool:
+        return self._program.multi and self._anchor == self._pid
 
     @property
     def closed(self) -> bool:
@@ -57,10 +65,10 @@ class Links:
         self._closing += [_closers.submit(os.close, descriptor) for descriptor in descriptors]
 
     def _link(self, probes: ProbeSet) -> None:
-        program, path = self._program.on_probe, f"/proc/self/fd/{probes.descriptor}"
+        program, path = self._program.on_probe(self.multi), f"/proc/self/fd/{probes.descriptor}"
         owner = layout.slot_cookie(self._slot, self.generation)
         cookies = {offset: cookie | owner for offset, cookie in probes.cookies.items()}
-        if self._program.multi and cookies:
+        if self.multi and cookies:
             link = kernel.link_uprobes(program, path, cookies, self._anchor, probes.returns)
             self._descriptors.append(link)
             return

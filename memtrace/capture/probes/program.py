@@ -22,8 +22,8 @@ class Program:
             self.depth = compilation.depth
             self.multi = features.has_multi_links()
             self.code = compilation.result()
-            attach = AttachType.UPROBE_MULTI if self.multi else AttachType.DEFAULT
-            self.on_probe = self.load("on_probe", ProgramType.UPROBE, attach)
+            self._on_probe: dict[bool, int] = {}
+            self.on_probe(self.multi)
         except OSError as error:
             raise NoProbesError(
                 f"the kernel refused the probes ({error.strerror}); `memtrace doctor` tells more"
@@ -31,6 +31,13 @@ class Program:
 
     def load(self, function: str, kind: ProgramType, attach: AttachType) -> int:
         return kernel.load_program(self.code[function], self.maps, kind, attach)
+
+    def on_probe(self, multi: bool) -> int:
+        """Each kind of link needs a copy of the program that was loaded for it."""
+        if multi not in self._on_probe:
+            attach = AttachType.UPROBE_MULTI if multi else AttachType.DEFAULT
+            self._on_probe[multi] = self.load("on_probe", ProgramType.UPROBE, attach)
+        return self._on_probe[multi]
 
     def is_overloaded(self) -> bool:
         """Fuller than the hold signal lets the rings get, so some thread is blocking it."""

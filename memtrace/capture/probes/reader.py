@@ -49,10 +49,10 @@ class RingSource(Source):
         """Give a process a slot, and the probes of the one that it is a copy of. Then `enable`."""
         original = image if pid != image.pid else image.parent if image.origin == "fork" else None
         model = self.watches.get(original.pid) if original else None
-        anchor = pid if self.program.multi else self.keeper.choose_anchor(pid) or pid
+        anchor = self.keeper.choose_anchor(pid) or pid
         slot = self._free_slot()
         watch = Watch(
-            slot, StackIds(image, random.getrandbits(64)), Links(self.program, slot, anchor)
+            slot, StackIds(image, random.getrandbits(64)), Links(self.program, slot, pid, anchor)
         )
         self.watches[pid] = self._by_slot[slot] = watch
         self.program.slots[slot] = (watch.ids.seed, 0, 0, 0, 0, 0, 0)
@@ -100,7 +100,9 @@ class RingSource(Source):
         self.program.slots["seed"][watch.slot] = watch.ids.seed = random.getrandbits(64)
 
     def share(self, image: Image, pid: int) -> None:
-        if self.program.multi:  # perf events go by address space, so they cover the child already
+        if self.watches[
+            image.pid
+        ].links.multi:  # perf events go by address space, so they cover the child already
             self.enable(self.watch(image, pid))
 
     def unshare(self, pid: int) -> None:
@@ -114,6 +116,7 @@ class RingSource(Source):
 
     def move_anchor(self, image: Image) -> None:
         watch = self.watches[image.pid]
+        self.program.on_probe(multi=False)  # takes a while, so before the pause
         # In a pause, no call can fall between the old probes and the new.
         paused = self.keeper.pause(image.pid, _PAUSE_TO_MOVE)
         try:

@@ -76,19 +76,6 @@ class ProbeSource(RingSource):
         if found and had_one and blocked:  # the thread went on, and may have used it already
             self.count_loss(watch)
 
-    def close(self) -> None:
-        found = {
-            f.name
-            for allocators, _ in self._plans.values()
-            for a in allocators
-            for f in a.functions
-        }
-        named = {signature.name for pool in self._custom for signature in pool.signatures}
-        self.gaps = [
-            f"--allocator names {name}, which no traced file defines; check spelling and symbols"
-            for name in sorted(named - found)
-        ]
-
     def _probe_new_modules(self, watch: Watch) -> bool:
         image = watch.ids.image
         probed = {allocator.elf for allocator in image.allocators}

@@ -15,6 +15,8 @@ from memtrace.capture.probes.program import Program
 from memtrace.capture.unwinding import rule_for
 from memtrace.process.x86_64 import PAGE
 
+_MOST_RECENT_WALKS = 4096
+
 
 @dataclass
 class StackIds:
@@ -36,6 +38,7 @@ class Walks:
         self._function_names: list[str] = []
         self._pages: dict[int, dict[int, bytes]] = {}  # by the id that they were copied for
         self._finished: dict[int, int] = {}
+        self._recent: dict[tuple[int, ...], list[int]] = {}  # whole walks, by where they began
 
     def function_number(self, name: str) -> int:
         if name not in self._functions:
@@ -44,6 +47,8 @@ class Walks:
         return self._functions[name]
 
     def read(self, ids_of: Callable[[int], StackIds | None]) -> None:
+        if len(self._recent) > _MOST_RECENT_WALKS:
+            self._recent.clear()
         for record in self._program.stacks.records():
             stack_id, kind, slot, function, count = RECORD_HEAD.unpack_from(record)
             body = record[RECORD_HEAD.size :]
@@ -58,7 +63,13 @@ class Walks:
             name = self._function_names[function]
             if kind == RecordType.UNFINISHED_STACK:
                 words = STACK_FRAMES.unpack_from(body)
+                start = slot, *words[:2]
                 cut = self._finish(ids, addresses, Frame(*words[:3]), Frame(*words[3:]), pages)
+                if not cut:
+                    self._recent[start] = addresses
+                elif self._recent.get(start, [])[: len(addresses)] == addresses:
+                    # A loop outran the room for copies. This is the same call at the same depth.
+                    addresses, cut = self._recent[start], False
                 self._finished[stack_id] = ids.image.site(addresses, cut, name)
             else:
                 ids.sites[stack_id] = ids.image.site(addresses, kind == RecordType.CUT_STACK, name)

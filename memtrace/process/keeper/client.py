@@ -26,8 +26,8 @@ class Keeper:
         A held thread goes on by itself after `patience` seconds. While `overloaded`, which runs
         in the keeper, is true, busy threads are held for the reader.
         """
-        procfs.require_own_proc()
         self.holds_for_ever = patience == math.inf
+        procfs.require_own_namespace()
         ours, theirs = socket.socketpair()
         self.pid = os.fork()
         if self.pid == 0:

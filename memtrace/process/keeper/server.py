@@ -79,7 +79,7 @@ class Server:
 
     def choose_anchor(self, pid: int) -> int | None:
         if process := self._stops.processes.get(pid):
-            process.anchor = next(iter(process.threads), None)  # the oldest
+            process.anchor = pid if pid in process.threads else min(process.threads, default=None)
         return process.anchor if process else None
 
     def pause(self, pid: int, seconds: float) -> list[ThreadState] | None:

@@ -77,11 +77,12 @@ class Stops:
         return thread
 
     def serve_all(self) -> None:
-        # A storm of signals must not keep requests and deadlines waiting. Each stop that is left
-        # over has a SIGCHLD of its own to wake us.
-        for _ in range(4 * len(self.threads) + 64):
-            if not self._serve_one():
-                return
+        # A storm of signals must not keep requests and deadlines waiting.
+        if all(self._serve_one() for _ in range(4 * len(self.threads) + 64)):
+            signal.raise_signal(signal.SIGCHLD)  # come back for the rest
+        for process in self.processes.values():
+            if process.exiting and process.last_states:
+                self._tell_if_exiting(process)
 
     def _serve_one(self) -> bool:
         # Looking without reaping: a signal whose stop was reaped is lost if the keeper is killed.
@@ -233,13 +234,17 @@ class Stops:
             self.hold(thread.id, patience=_EXIT_PATIENCE)
         elif call != Syscall.EXIT:
             process.last_states.append(state)
-        elif thread.id == process.anchor:
+        elif thread.id == process.anchor and process.exiting is None:
             self._tell(AnchorExiting(process.pid, self.hold(thread.id)))
-        self._tell_if_exiting(process)
 
     def _tell_if_exiting(self, process: Process) -> None:
-        if process.exiting and not process.threads and process.last_states:
-            states, process.last_states = process.last_states, []
+        # A main thread that is killed on its way out skips its stop, and its end is reported last.
+        if process.threads.keys() == {process.pid} and "VmSize" not in procfs.status(process.pid):
+            process.threads.clear()
+        if process.threads or process.exiting is None:
+            return
+        states, process.last_states = process.last_states, []
+        with suppress(ProcessLookupError):
             status = ptrace.event_message(process.exiting.id)
             hold = self.hold(process.exiting.id, patience=_EXIT_PATIENCE)
             self._tell(Exiting(process.pid, hold, *_outcome(status), states))
@@ -250,9 +255,7 @@ class Stops:
         self.held.pop(thread.id, None)
         process.threads.pop(thread.id, None)
         process.unreaped.discard(thread.id)
-        if process.unreaped:
-            self._tell_if_exiting(process)
-        else:
+        if not process.unreaped:
             self.forget(process)
             self._tell(Gone(process.pid, *_outcome(status)))
 
