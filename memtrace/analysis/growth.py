@@ -13,7 +13,7 @@ from memtrace.analysis.trends import CERTAIN, CLEAR, LIKELY, Flags, Trend
 from memtrace.report.model import Verdict
 
 _LARGEST_GRAIN = 512 * 1024
-_FEW_BLOCKS = 4
+FEW_BLOCKS = 4
 
 
 @dataclass
@@ -44,6 +44,9 @@ class Growth:
         past = self._history.add(now, live, born, footprint)
         if not past.ages[0]:
             return Judgement(live, ["too-early"] * len(live.sites), np.zeros(len(live.sites)))
+        # A buffer that is resized does not die and come anew.
+        buffers = live.samples <= FEW_BLOCKS
+        past.survivors[:, buffers] = np.minimum(past.level, past.level[-1])[:, buffers]
         grain = self._grain(live)
         trends = {span: Trend(past, span, grain) for span in self._spans(past)}
         growing, undecided = self._growing(live, trends, past)
@@ -59,9 +62,7 @@ class Growth:
 
     def _grain(self, live: Estimates) -> Floats:
         """Whole blocks come and go at random too, which matters when nearly all are sampled."""
-        blocks = np.minimum(live.bytes / live.samples, _LARGEST_GRAIN) * (
-            live.samples > _FEW_BLOCKS
-        )
+        blocks = np.minimum(live.bytes / live.samples, _LARGEST_GRAIN) * (live.samples > FEW_BLOCKS)
         return np.maximum(blocks, self._sample_bytes)  # type: ignore[no-any-return]
 
     def _spans(self, past: Past) -> list[float]:
@@ -92,7 +93,7 @@ class Growth:
         self._growing_over = {site: span for site, span in pairs if span}
         growing = over > 0
         large = live.bytes > CERTAIN**2 * self._sample_bytes
-        for column in np.flatnonzero(large & (live.samples <= _FEW_BLOCKS) & ~growing):
+        for column in np.flatnonzero(large & (live.samples <= FEW_BLOCKS) & ~growing):
             growing[column] = trends[self._window].fills_buffer(int(column))
         return growing, undecided & ~growing
 
@@ -111,19 +112,15 @@ class Growth:
     def _explain(
         self, judgement: Judgement, past: Past, trends: list[Trend], rising: Flags
     ) -> None:
-        enough = CERTAIN**2 * max(self._sample_bytes, _LARGEST_GRAIN)
-        trend = next((t for t in trends if t.steady_rise(past.resident) > enough), trends[0])
-        grown = past.resident[-1] - past.resident[past.row(trend.span)]
-        judgement.process_rate = grown / trend.span
-        judgement.explained_rate = float(
-            np.clip(trend.rate[rising].sum(), 0, max(judgement.process_rate, 0))
-        )
-        # Small blocks cost the allocator up to twice their size.
+        size, enough = past.resident + past.shared, CERTAIN**2 * _LARGEST_GRAIN
+        trend = next((each for each in trends if each.steady_rise(size) > enough), trends[0])
+        judgement.process_rate = rate = float(size[-1] - size[past.row(trend.span)]) / trend.span
+        judgement.explained_rate = max(0.0, min(rate, float(trend.rate[rising].sum())))
         sampled, noise = trend.total()
-        unexplained = trend.steady_rise(past.resident) - 2 * max(sampled, 0)
-        judgement.grows_elsewhere = past.ages[0] >= self._window and unexplained > max(
-            enough / 2, CLEAR * noise
-        )
+        # Small blocks cost the allocator twice their size.
+        unexplained = trend.steady_rise(size) - 2 * max(sampled, 0)
+        least = max(CLEAR * noise, CERTAIN**2 * self._sample_bytes / 2, enough / 2)
+        judgement.grows_elsewhere = bool(past.ages[0] >= self._window and unexplained > least)
 
 
 def _rates(trends: list[Trend]) -> Floats:

@@ -16,8 +16,9 @@ _POINTS_PER_AGE = 6  # two neighbouring points lie at most a sixth of their age 
 class Footprint(NamedTuple):
     """The process's own memory, in bytes, as the kernel counts it."""
 
-    resident: int  # anonymous or shared, swapped out or not
+    resident: int  # anonymous, swapped out or not
     mapped: int  # private and writable, touched or not
+    shared: int = 0  # resident too, but no allocator's
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Past:
     total: Floats  # over all sites, those without a column too
     resident: Floats
     mapped: Floats
+    shared: Floats
 
     def row(self, age: float) -> int:
         """The point nearest to that age."""
@@ -101,7 +103,7 @@ class History:
         floor[:-1] = np.minimum(level[:-1], np.minimum.accumulate(low[:0:-1])[::-1])
         cells = np.searchsorted(times[:-1], born) * len(live.sites) + live.places
         arrivals = np.bincount(cells, live.weights, level.size).reshape(level.shape)
-        resident, mapped = np.array([point.footprint for point in self._points], np.float64).T
+        resident, mapped, shared = np.array([p.footprint for p in self._points], np.float64).T
         return Past(
             ages=times[-1] - times,
             level=level,
@@ -111,4 +113,5 @@ class History:
             total=np.array([point.bytes[0].sum(dtype=np.float64) for point in self._points]),
             resident=resident,
             mapped=mapped,
+            shared=shared,
         )

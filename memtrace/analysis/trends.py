@@ -43,9 +43,9 @@ class Trend:
         recent = past.ages[: start + 1] < past.ages[0] - self.span / 1.5
         former = past.high[: start + 1][recent].max(axis=0, initial=0)
         drop = np.maximum(former - past.level[start], 0)
-        return np.greater(
-            self.rise - drop, errors * self._noise_of(past.turnover(start) + 2 * drop)
-        )
+        noise = self._noise_of(past.turnover(start) + 2 * drop)
+        passed: Flags = self.rise - drop > errors * noise
+        return passed
 
     def starts_growing(self, window: float) -> Flags:
         past, start = self._past, self._start

@@ -122,6 +122,15 @@ def test_a_vector_that_only_grows_is_growth_though_it_rises_in_steps(factor, ful
     assert last.verdicts == [verdict]
 
 
+def test_a_buffer_that_is_resized_again_and_again_grows():
+    growth = Growth(1, SAMPLE, late=False)
+    for now in np.arange(0, 1.2, 1 / 24):
+        size = int(30 * SAMPLE * now) + 1
+        live = estimate(np.array([1]), np.array([size]), SAMPLE)
+        last = growth.judge(now, live, np.array([now]), np.array([False]), Footprint(size, size))
+    assert last.verdicts == ["growing"]
+
+
 def test_history_is_bounded_and_forgets_no_recent_peak():
     history, longest = History(window=1), 0
     times = np.concatenate([np.arange(0, 5, 0.01), np.geomspace(5, 4 * WINDOWS_KEPT, 300)])
