@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests import harness
 
-Attach = Callable[[int], harness.Child]  # starts a tool on a pid, and returns once it traces
+Attach = Callable[[int], object]  # starts a tool on a pid, and returns once it traces
 
 
 @dataclass
