@@ -19,6 +19,7 @@ cdef uint8_t _ALLOCATE, _FREE, _RESIZE_BEGIN, _RESIZE_END, _RESIZE_FAILED, _LOSS
 cdef uint8_t _FIRST_OTHER_FAMILY
 cdef uint32_t _LIVE, _NO_SITE
 cdef uint64_t _SPREAD
+cdef Py_ssize_t _FETCHED_TOGETHER
 
 @cython.final
 cdef class BlockTable:
@@ -30,12 +31,14 @@ cdef class BlockTable:
     cdef Slot[::1] _slots
     cdef Totals[::1] _sites
     cdef Event _last_unknown
-    cdef uint64_t _capacity, _used, _most_used
+    cdef uint64_t _fetched, _capacity, _used, _most_used
     cdef int64_t _peak_number
     cdef dict _strays, _double_frees
 
     @cython.locals(index=Py_ssize_t, event=Event, others=bint)
     cpdef bint apply(self, const Event[::1] events, uint64_t site_count)
+    @cython.locals(index=Py_ssize_t, home=uint64_t, seen=uint64_t)
+    cdef void _fetch(self, const Event[::1] events, Py_ssize_t first) noexcept
     cdef void _copy_to(self, BlockTable child)
     cdef void _add_stray(self, Event event, Py_ssize_t around)
     cdef void _add_double_free(self, Event event, Py_ssize_t index)

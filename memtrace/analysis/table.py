@@ -24,6 +24,7 @@ _FIRST_CAPACITY = 1024
 _LOAD_AFTER_REBUILD, _LOAD_LIMIT = 0.55, 0.8
 _MOST_SLOTS_TO_SEARCH_ON_DOUBT = 1 << 20
 
+_FETCHED_TOGETHER = 128
 _LIVE = 0xFFFFFFFF
 _NO_SITE = NO_SITE
 _SPREAD = 0x9E3779B97F4A7C15
@@ -64,6 +65,8 @@ class BlockTable:
             grown[: len(self._site_array)] = self._site_array
             self._sites = self._site_array = grown
         for index in range(len(events)):
+            if index % _FETCHED_TOGETHER == 0:
+                self._fetch(events, index)
             event = events[index]
             if event.family >= _FIRST_OTHER_FAMILY:
                 others = True
@@ -144,6 +147,14 @@ class BlockTable:
 
     def _home(self, address: int) -> int:
         return (address * _SPREAD >> 32) * self._capacity >> 32
+
+    def _fetch(self, events: Struct, first: int) -> None:
+        """Reads the next events' slots in a loop without branches, so the cache misses overlap."""
+        seen = 0
+        for index in range(first, min(first + _FETCHED_TOGETHER, len(events))):
+            home = self._home(events[index].address)
+            seen |= self._slots[home].address | self._slots[min(home + 2, self._capacity - 1)].size
+        self._fetched = seen
 
     def _find(self, address: int) -> int:
         """The address's slot, or the empty one where it would go."""

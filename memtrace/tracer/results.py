@@ -70,7 +70,7 @@ class Results:
         summary.live_bytes += int(totals["live_bytes"].sum())
         summary.live_count += int(totals["live_count"].sum())
         summary.lost_events += (lost := traced.ledger.heap.lost_events)
-        lost_gap = f"{lost:,} events were lost, so the blocks from before the loss were not checked"
+        lost_gap = f"events were lost ({lost:,}), so the blocks from before that were not checked"
         uncovered = coverage.gaps(image, np.flatnonzero(totals["live_count"]).tolist())
         for gap in [*image.gaps, *uncovered, *[lost_gap] * bool(lost)]:
             self.add_gap(image.pid, image.program, gap)

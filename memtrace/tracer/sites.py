@@ -48,7 +48,7 @@ def is_pinned(image: Image, site: int) -> bool:
     """The loader keeps some blocks in ways that no scan sees, and tcmalloc drops one of its own."""
     if is_loaders(image, site) or may_be_gone(image, site):
         return True
-    return any(allocator.name == "tcmalloc" for allocator in image.allocators) and any(
+    return any(module.elf.symbol("tc_malloc") for module in image.modules) and any(
         function_at(location).startswith(_TCMALLOC_SET_UP)
         for location in image.stacks[site].locations[:4]
     )

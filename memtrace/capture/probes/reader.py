@@ -119,8 +119,10 @@ class RingSource(Source):
         self.program.on_probe(multi=False)  # takes a while, so before the pause
         # In a pause, no call can fall between the old probes and the new.
         paused = self.keeper.pause(image.pid, _PAUSE_TO_MOVE)
+        if (anchor := self.keeper.choose_anchor(image.pid)) is None:
+            return  # the whole process is exiting
         try:
-            watch.links.move_to(self.keeper.choose_anchor(image.pid) or image.pid)
+            watch.links.move_to(anchor)
             self.program.slots["generation"][watch.slot] = watch.links.generation
         except OSError:
             paused = None

@@ -78,9 +78,11 @@ class Server:
             self._stops.expect_start_up_hold(pid)
 
     def choose_anchor(self, pid: int) -> int | None:
-        if process := self._stops.processes.get(pid):
-            process.anchor = pid if pid in process.threads else min(process.threads, default=None)
-        return process.anchor if process else None
+        process = self._stops.processes.get(pid)
+        if process is None or process.exiting:
+            return None
+        process.anchor = pid if pid in process.threads else min(process.threads, default=None)
+        return process.anchor
 
     def pause(self, pid: int, seconds: float) -> list[ThreadState] | None:
         process = self._stop_all(pid, seconds)
