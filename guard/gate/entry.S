@@ -22,6 +22,12 @@
     mov place(%rsp), \register
 .endm
 
+/* A copy of a block's address that stays behind on the stack could hide a leak. */
+.macro take register
+    load \register
+    movq $0, place(%rsp)
+.endm
+
 .macro load_scratch
     for_scratch load
     mov CALL_R11(%rsp), %r11
@@ -74,9 +80,11 @@ returned:
     cmp $GO_MARK, %eax
     mov CALL_HOOK(%rsp), %r11
     load_from_slot 1, %rbp
-    load_scratch
-    lea CALL_BYTES(%rsp), %rsp
     je mark_allocated
+    for_scratch take
+    mov CALL_R11(%rsp), %r11
+    movq $0, CALL_ADDRESS(%rsp)
+    add $CALL_BYTES, %rsp
     ret
 
 /* No unwinder knows the gate, so an exception could not pass its frame. A function that can throw
@@ -114,7 +122,10 @@ borrowed_returned:
 .endm
 
 mark_allocated:
+    load_scratch
+    add $CALL_BYTES, %rsp
     marker gate_allocated
+    movq $0, BELOW(CALL_ADDRESS)
     ret
 
 mark_freed:

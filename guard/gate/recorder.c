@@ -9,10 +9,10 @@ enum { STACK_WORDS = 1 << 22, LARGEST_STACK = 16 << 20, WARMING_CALLS = 1 << 25 
 
 /* memtrace/capture/gate/inject.py writes these. */
 struct settings {
-    u64 longest_lane, ticks_agree;
+    u64 longest_lane, ticks_agree, depth;
     u64 id_offset; /* of the thread's id from its thread pointer */
     u64 main_thread, main_stack_top;
-    u64 program_header;
+    u64 program_start, program_end, program_table;
     const volatile struct loader *loader;
 } gate_settings;
 
@@ -73,9 +73,10 @@ static u64 recorder_unwind_table(void *context, u64 address) {
     struct walk_context *walk = context;
     struct walk_memory memory = {.context = context};
     const volatile struct loader *loader = gate_settings.loader;
-    u64 table = table_in_module(&memory, gate_settings.program_header, address);
-    if (table || !loader)
-        return table;
+    if (gate_settings.program_start <= address && address < gate_settings.program_end)
+        return gate_settings.program_table;
+    if (!loader)
+        return 0;
     if (!walk->reads_tables)
         ADD(table_readers, 1);
     walk->reads_tables = true;
@@ -89,6 +90,7 @@ COLD struct lane *claim_any_lane(struct thread *thread, u32 id) {
         return NULL;
     if (!LOAD(writer.ring)) { /* threads that race here store the same values */
         store.stacks.capacity = STACK_WORDS;
+        store.stacks.depth = gate_settings.depth;
         writer_open(&writer, &gate_ring,
                     (struct writer_options){.longest_lane = gate_settings.longest_lane,
                                             .ticks_agree = gate_settings.ticks_agree});
@@ -108,7 +110,9 @@ HOT struct lane *claim_lane(struct thread *thread) {
     return LIKELY(lane && lane_claim(lane, id)) ? lane : claim_any_lane(thread, id);
 }
 
-static void record(struct thread *thread, const struct call *call, u8 kind, u64 address, u64 size) {
+/* The block is `call->address`. It is read at the last moment, so that no copy of it is spilled to
+ * the stack, where it could hide a leak. */
+static void record(struct thread *thread, const struct call *call, u8 kind, u64 size) {
     if (UNLIKELY(LOAD(gate_filter) != ON)) {
         if (++thread->missed % WARMING_CALLS == 0) /* memtrace may have died meanwhile */
             REPLACE(gate_filter, WARMING, OFF);
@@ -128,7 +132,8 @@ static void record(struct thread *thread, const struct call *call, u8 kind, u64 
             ADD(table_readers, -1);
         u32 number = stacks_publish(&store.stacks, stack, &writer, lane);
         /* The reader takes higher bits, as in a wild pointer, for damage to the ring. */
-        writer_event(&writer, lane, kind, hook->family, address << 8 >> 8, size, number);
+        u64 address = LOAD(call->address) << 8 >> 8;
+        writer_event(&writer, lane, kind, hook->family, address, size, number);
     } else {
         STORE(gate_filter, OFF);
     }
@@ -185,7 +190,7 @@ int gate_before(struct call *call) {
     if ((!call->address && !allocates(call)) || is_nested(thread, call))
         return GO_ON;
     if (call->address)
-        record(thread, call, allocates(call) ? EVENT_RESIZE_BEGIN : EVENT_FREE, call->address, 0);
+        record(thread, call, allocates(call) ? EVENT_RESIZE_BEGIN : EVENT_FREE, 0);
     if (call->hook->is_operator && allocates(call))
         call->seal = thread->recorded;
     else
@@ -208,10 +213,13 @@ int gate_after(struct call *call) {
     if (UNLIKELY(call->hook->returns_string) && block)
         while (((const volatile char *)block)[call->size++])
             ;
-    if (call->address && !block && call->size)
-        record(thread, call, EVENT_RESIZE_FAILED, call->address, 0);
-    else if (call->address || block)
-        record(thread, call, call->address ? EVENT_RESIZE_END : EVENT_ALLOCATE, block, call->size);
     thread->recorded++, thread->last_recorded = ~block;
+    if (call->address && !block && call->size) {
+        record(thread, call, EVENT_RESIZE_FAILED, 0);
+    } else if (call->address || block) {
+        u8 kind = call->address ? EVENT_RESIZE_END : EVENT_ALLOCATE;
+        call->address = block;
+        record(thread, call, kind, call->size);
+    }
     return GO_ON;
 }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from memtrace.binary.signatures import parse_custom
-from memtrace.capture.gate.inject import MOST_FRAMES, InjectSource
+from memtrace.capture.gate.inject import InjectSource
 from memtrace.errors import MemtraceError
 from memtrace.process.keeper.client import Keeper
 from memtrace.tracer import attach
@@ -17,8 +17,6 @@ def attach_with_inject(
 ) -> int:
     if settings.mmap:
         raise MemtraceError("--inject does not trace mappings; leave out --mmap or --inject")
-    if settings.depth > MOST_FRAMES:
-        raise MemtraceError(f"--inject takes at most {MOST_FRAMES} frames; lower --depth")
     custom = [parse_custom(text) for text in settings.allocators]
     keeper = Keeper(settings.max_pause)
 

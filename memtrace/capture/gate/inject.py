@@ -12,6 +12,7 @@ import numpy as np
 
 from memtrace.analysis.events import Events, loss_event
 from memtrace.binary.allocators import CustomAllocator
+from memtrace.binary.elf import PT_GNU_EH_FRAME
 from memtrace.capture.gate.libraries import Libraries
 from memtrace.capture.gate.program import load_program
 from memtrace.capture.gate.prologue import UnmovableError
@@ -26,8 +27,6 @@ from memtrace.process import procfs
 from memtrace.process.keeper.client import Keeper
 from memtrace.process.mappings import read_mappings
 from memtrace.process.x86_64 import Syscall
-
-MOST_FRAMES = 64  # STACK_DEPTH in stacks.h
 
 _LONGEST_LANE = 1 << 20
 _NOTE_LIBRARY = layout.NOTE_OWN
@@ -63,8 +62,8 @@ class InjectSource(Source):
             ring_bytes = layout.ring_bytes(_LONGEST_LANE)
             gate, file = Gate.install(self._keeper, image, planner, ring_bytes, _OWN_CALLS)
             try:
-                settings = parent.settings if parent else _settings(gate)
-                recorder = _Recorder(gate, file, settings, self._depth)
+                settings = parent.settings if parent else _settings(gate, self._depth)
+                recorder = _Recorder(gate, file, settings)
             finally:
                 os.close(file)
         self._recorders[image.pid] = recorder
@@ -88,12 +87,14 @@ class InjectSource(Source):
         if loader and (hook := loader.elf.symbol("_dl_debug_state")):
             with suppress(UnmovableError):  # then only stacks through later libraries suffer
                 planner.add_loader(loader, hook.address, hook.size)
+        if image.executable and not image.executable.elf.segment(PT_GNU_EH_FRAME):
+            planner.add_unwind_table(image.executable)
         return planner
 
 
 class _Recorder:
-    def __init__(self, gate: Gate, file: int, settings: tuple[int, ...], depth: int) -> None:
-        self.gate, self.settings, self._depth = gate, settings, depth
+    def __init__(self, gate: Gate, file: int, settings: tuple[int, ...]) -> None:
+        self.gate, self.settings = gate, settings
         self._ring = layout.Ring(file)
         self._ring.words[layout.MAGIC_WORD] = layout.MAGIC  # the gate does at its first event
         self._libraries = Libraries(gate.image)
@@ -152,22 +153,29 @@ class _Recorder:
         functions = self.gate.planner.functions
         name = functions[tag].name if tag is not None and tag < len(functions) else None
         stack = RawStack(tuple(map(self._libraries.locate, addresses)), cut, name)
-        locations, cut, name = self.gate.without_own_frames(stack)
-        cut = cut or len(locations) > self._depth
-        return self.gate.image.stacks.site(RawStack(locations[: self._depth], cut, name))
+        return self.gate.image.stacks.site(self.gate.without_own_frames(stack))
 
 
-def _settings(gate: Gate) -> tuple[int, ...]:
+def _settings(gate: Gate, depth: int) -> tuple[int, ...]:
     """The twin of struct settings in recorder.c."""
     image = gate.image
     stacks = [mapping for mapping in read_mappings(image.pid) if mapping.path == "[stack]"]
     return (
-        *(_LONGEST_LANE, layout.ticks_agree(), _thread_id_offset(gate)),
+        *(_LONGEST_LANE, layout.ticks_agree(), depth, _thread_id_offset(gate)),
         gate.installed.thread_pointers.get(image.pid, 0),
         stacks[0].end - 1 if stacks else 0,
-        image.executable.start if image.executable else 0,
+        *_program_and_table(gate),
         _loader_list(image),
     )
+
+
+def _program_and_table(gate: Gate) -> tuple[int, int, int]:
+    if not (program := gate.image.executable):
+        return 0, 0, 0
+    if segment := program.elf.segment(PT_GNU_EH_FRAME):
+        return program.start, program.end, program.bias + segment.address
+    place = gate.installed.places[list(gate.planner.groups).index(program)]
+    return program.start, program.end, place + gate.planner.groups[program].table_offset
 
 
 def _thread_id_offset(gate: Gate) -> int:

@@ -50,6 +50,7 @@ class Plan(NamedTuple):
 class Installed(NamedTuple):
     gate: int
     end: int
+    places: list[int]  # of the plan's groups
     patches: list[Patch]
     file: str  # the ring if there is one, or else the gate's code; valid until the next install
     thread_pointers: dict[int, int]
@@ -124,7 +125,7 @@ class _Installer:
             self._memory.write(patch.address, patch.jump)
         pointers = {thread: values.fs_base for thread, values in self._registers.items()}
         path = f"/proc/{os.getpid()}/fd/{file}"
-        return Installed(gate, gate + self._plan.size, patches, path, pointers)
+        return Installed(gate, gate + self._plan.size, places, patches, path, pointers)
 
     def _reusable_gate(self, may_add_copy: bool) -> int | None:
         old = named(self._mappings, self._program.name)

@@ -7,9 +7,13 @@ from enum import IntFlag
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from memtrace.analysis.events import Family
 from memtrace.binary.allocators import Function, Role
 from memtrace.binary.elf import ElfFile
+from memtrace.binary.frame_tables import function_index
 from memtrace.capture.gate.borrowed_frame import PLAIN_FRAME, BorrowedFrame, find_borrowed_frame
 from memtrace.capture.gate.program import GateProgram
 from memtrace.capture.gate.prologue import (
@@ -31,6 +35,7 @@ STUB_BYTES, ENTRY_OFFSET = 256, 128
 _HOOK_START = struct.Struct("<4Q")  # the twin of struct hook, in two parts
 _HOOK_REST = struct.Struct("<QQ6s4bBBBxxx")
 _PATCHED_ADDRESS = struct.Struct("<Q")  # ends a stub, so that any later memtrace can unpatch
+_TABLE_HEADER, _TABLE_FORMAT = struct.Struct("<4s4xI"), b"\x01\x1b\x03\x3b"
 _UNKNOWN_SIZE = 64
 _OPERATOR = re.compile(r"_Z|(tc|mi)_(heap_alloc_)?(new|delete)")
 _ALIGNED = re.compile(r"align|valloc")
@@ -70,10 +75,16 @@ class StubGroup(NamedTuple):
     start: int
     end: int
     stubs: list[Stub]
+    unwind_index: NDArray[np.int64] | None = None  # for a program that lacks .eh_frame_hdr
 
     @property
     def size(self) -> int:
-        return -(-len(self.stubs) * STUB_BYTES // PAGE) * PAGE
+        table = 0 if self.unwind_index is None else _TABLE_HEADER.size + 4 * self.unwind_index.size
+        return -(-(self.table_offset + table) // PAGE) * PAGE
+
+    @property
+    def table_offset(self) -> int:
+        return (len(self.stubs) + 1) * STUB_BYTES  # an empty stub ends the list
 
     def reaches(self, place: int) -> bool:
         return max(self.end, place + self.size) - min(self.start, place) < 1 << 31
@@ -101,6 +112,11 @@ class StubGroup(NamedTuple):
             body += stub.prologue.at(resume)
             code += body.ljust(STUB_BYTES - _PATCHED_ADDRESS.size, b"\xcc")
             code += _PATCHED_ADDRESS.pack(stub.address)
+        code += bytes(STUB_BYTES)
+        if self.unwind_index is not None:
+            entries = self.unwind_index.T - (place + self.table_offset)
+            code += _TABLE_HEADER.pack(_TABLE_FORMAT, len(entries))
+            code += entries.astype("<i4").tobytes()
         return bytes(code)
 
 
@@ -150,6 +166,11 @@ class Planner:
         """Raises UnmovableError."""
         function = Function("_dl_debug_state", address, size, Role.FREE)
         self._add(module, function, "stub_always", _Flag.LOADER, PLAIN_FRAME)
+
+    def add_unwind_table(self, module: Module) -> None:
+        """Like a stub, it reaches only what is near."""
+        group = self.groups.get(module, StubGroup(module.start, module.end, []))
+        self.groups[module] = group._replace(unwind_index=function_index(module.elf) + module.bias)
 
     def function_at(self, location: Location) -> Function | None:
         for function, elf in zip(self.functions, self._files, strict=True):

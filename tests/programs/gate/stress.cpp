@@ -21,6 +21,7 @@
     ((condition) ? (void)0 : (fprintf(stderr, "wrong: %s\n", #condition), abort()))
 
 static std::atomic<long> interruptions, signals_taken;
+static const bool throws = !getenv("NEW_ABORTS"); // as in mimalloc
 static volatile size_t too_much = ~size_t{0} / 2;
 
 struct Blocks {
@@ -89,12 +90,12 @@ static void on_signal(int) {
 static void throw_from_new() {
     bool caught = false;
     try {
-        char *volatile block = new char[too_much];
+        char *volatile block = new char[throws ? too_much : 1];
         delete[] block;
     } catch (const std::bad_alloc &) {
         caught = true;
     }
-    CHECK(caught);
+    CHECK(caught == throws);
     std::vector<long> numbers(100, 7);
     CHECK(numbers[99] == 7);
 }
