@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 _UNKNOWN = "own malloc"
-_THROWS = re.compile(r"(_Zn[wa]m|(tc|mi|mi_heap_alloc)_new)(?!.*nothrow)")
+_THROWS = re.compile(r"(_Zn[wa]m|(tc|mi|mi_t?heap_alloc)_new)(?!.*nothrow)")
 _LEAF_FREE = re.compile(r"(je_|_rjem_|tc_|mi_)?(free|dallocx|sdallocx)")
 _SANITIZER_STARTS = ("__asan_init", "__tsan_init", "__msan_init", "__lsan_init", "__hwasan_init")
 _SANITIZER_LIBRARY = re.compile(r"lib(clang_rt\.)?(a|t|m|l|hwa)san[.-]")
@@ -64,9 +64,9 @@ class Allocator:
     @property
     def internal_code(self) -> tuple[range, ...]:
         """Code whose calls of free are the allocator's own housekeeping."""
-        from memtrace.binary.housekeeping import thread_cache_release  # loads pyelftools
+        from memtrace.binary.housekeeping import internal_code  # loads pyelftools
 
-        return thread_cache_release(self.elf) if self.name == "glibc" else ()
+        return internal_code(self.elf, self.name)
 
 
 def find_allocators(elf: ElfFile, custom: Sequence[CustomAllocator] = ()) -> list[Allocator]:
@@ -153,7 +153,9 @@ def _prefixed(elf: ElfFile) -> Iterator[tuple[str, Iterable[Signature]]]:
     ):
         per_heap = entry_points.MIMALLOC_PER_HEAP
         signatures = _with_prefix("mi_", common + per_heap + entry_points.MIMALLOC)
-        yield "mimalloc", signatures + _with_prefix("mi_heap_", per_heap.replace(":", ":_,"))
+        for prefix in ("mi_heap_", "mi_theap_"):
+            signatures += _with_prefix(prefix, per_heap.replace(":", ":_,"))
+        yield "mimalloc", signatures
 
 
 def _standard_owner(elf: ElfFile, known: list[str]) -> str | None:

@@ -32,7 +32,7 @@ TCMALLOC = """
     deletearray_aligned:ptr deletearray_sized_aligned:ptr deletearray_aligned_nothrow:ptr
 """
 
-# Each of these also comes as mi_heap_NAME, with the heap as its first argument.
+# Each of these also comes as mi_heap_NAME and mi_theap_NAME, with a heap as the first argument.
 MIMALLOC_PER_HEAP = """
     malloc:size zalloc:size calloc:count,size mallocn:count,size malloc_small:size
     zalloc_small:size realloc:ptr,size reallocn:ptr,count,size reallocf:ptr,size
@@ -49,6 +49,8 @@ MIMALLOC = """
     free_size:ptr free_aligned:ptr free_size_aligned:ptr
     new:size new_aligned:size new_nothrow:size new_aligned_nothrow:size new_n:count,size
     new_realloc:ptr,size new_reallocn:ptr,count,size
+    umalloc:size umalloc_small:size umalloc_aligned:size uzalloc_small:size uzalloc_aligned:size
+    ucalloc:count,size urealloc:ptr,size ufree:ptr free_small:ptr
 """
 
 MAPPINGS = "mmap:_,size munmap:ptr,size mremap:ptr,_,size"

@@ -1,7 +1,6 @@
-"""Finds the code in which glibc empties a thread's cache as the thread exits.
+"""Finds the code in which an allocator passes its own records to its public free.
 
-It calls free on blocks that the program has freed already, and on the cache, which malloc never
-returned. Taken at face value, those are a double free and an invalid free.
+Taken at face value, those calls are double and invalid frees.
 """
 
 import struct
@@ -15,7 +14,22 @@ _CALL = 0xE8
 
 
 @per_file
-def thread_cache_release(elf: ElfFile) -> tuple[range, ...]:
+def internal_code(elf: ElfFile, allocator: str) -> tuple[range, ...]:
+    if allocator == "mimalloc":
+        return _all_of_mimalloc(elf)
+    return _thread_cache_release(elf) if allocator == "glibc" else ()
+
+
+def _all_of_mimalloc(elf: ElfFile) -> tuple[range, ...]:
+    """Version 3 frees its heaps and thread-local tables, which it got through no entry point."""
+    if "mimalloc" in (elf.soname or ""):
+        return tuple(range(load.address, load.address + load.file_size) for load in elf.loads)
+    symbols = (s for prefix in ("mi_", "_mi_") for s in elf.static_symbols.starting_with(prefix))
+    return tuple(range(symbol.address, symbol.address + symbol.size) for symbol in symbols)
+
+
+def _thread_cache_release(elf: ElfFile) -> tuple[range, ...]:
+    """As a thread exits, glibc frees its cache, and the blocks in it a second time."""
     named = [range(s.address, s.address + s.size) for s in map(elf.symbol, _FUNCTIONS) if s]
     free = elf.dynamic_symbols.defined("free")
     if named or not free:

@@ -55,6 +55,12 @@ class SymbolTable:
         found = [i for i in self._named(name) if self._entries["section"][i] != _UNDEFINED]
         return self._symbol(min(found, key=self._obscurity)) if found else None
 
+    def starting_with(self, prefix: str) -> list[Symbol]:
+        """`prefix` has at most seven bytes."""
+        code = prefix.encode()
+        mask, wanted = (1 << 8 * len(code)) - 1, int.from_bytes(code, "little")
+        return [self._symbol(i) for i in np.flatnonzero(self._prefixes & mask == wanted).tolist()]
+
     def imports(self, name: str) -> bool:
         return any(self._entries["section"][i] == _UNDEFINED for i in self._named(name))
 

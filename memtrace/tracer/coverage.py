@@ -28,7 +28,7 @@ def is_partial(image: Image) -> bool:
 
 def may_be_gone(image: Image, site: int) -> bool:
     """Whether the site's blocks may have been released with their whole heap."""
-    from_a_heap = (image.stacks[site].allocator or "").startswith("mi_heap_")
+    from_a_heap = (image.stacks[site].allocator or "").startswith(("mi_heap_", "mi_theap_"))
     return from_a_heap and any(frees_in_bulk(module.elf) for module in image.modules)
 
 

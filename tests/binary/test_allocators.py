@@ -174,3 +174,22 @@ def test_redis(folder):
     assert "jemalloc" in allocators(result)
     assert result.report["summary"]["live_bytes"] > 500 * 250
     assert server.stop(signal.SIGTERM).status == 0
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["-ljemalloc"], ["-lmimalloc"], ["-l:libtcmalloc_minimal.so.4"]]
+)
+def test_pointers_beyond_the_requested_size_count(flags):
+    source = """
+        #include <malloc.h>
+        void **volatile kept[600];
+        int main(void) {
+            for (int i = 0; i < 600; i++) kept[i] = malloc(160);
+            for (int i = 0; i < 600; i++) free(kept[i]);
+            for (int i = 0; i < 600; i++) {
+                kept[i] = calloc(1, 130 + i % 24);
+                kept[i][malloc_usable_size(kept[i]) / 8 - 1] = calloc(1, 700);
+            }
+        }"""
+    result = run("run", "--no-guard", "--", build_text(source, *flags))
+    assert (result.kinds, result.status) == ([], 0), result.stderr

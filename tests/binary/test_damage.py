@@ -28,7 +28,7 @@ def use_everything(elf, addresses):
     assert not is_sanitized(elf)
     assert len(mapping_functions(elf)) <= 3
     for allocator in find_allocators(elf):
-        assert len(allocator.internal_code) < 100
+        assert len(allocator.internal_code) < 1000
         for function in allocator.functions[::4]:
             for site in [probe_site(elf, function), *return_sites(elf, function)]:
                 assert elf.file_offset(site) >= 0

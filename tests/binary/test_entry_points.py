@@ -53,6 +53,14 @@ def test_glibcs_housekeeping_is_found_shared_and_static():
         assert (allocator.name, len(allocator.internal_code)) == ("glibc", 1)
 
 
+def test_mimallocs_own_code_is_told_from_the_programs():
+    source = "void mi_malloc() {} int mi_free() { return 1; } int _mi_done() { return 2; }"
+    elf = ElfFile.open(build_text(source + EMPTY))
+    (allocator,) = find_allocators(elf)
+    names = {elf.symbol_at(code.start).name for code in allocator.internal_code}
+    assert names == {"mi_malloc", "mi_free", "_mi_done"}
+
+
 def test_mapping_functions():
     found = mapping_functions(library("libc.so.6"))
     assert [(f.role, f.pointer_argument, f.size_argument, f.family) for f in found] == [
