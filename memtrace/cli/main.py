@@ -1,6 +1,8 @@
 """The entry point: finds the command, and turns each failure into one line."""
 
+import gc
 import os
+import signal
 import sys
 from importlib import import_module
 from typing import NoReturn
@@ -53,11 +55,19 @@ def _status_of(arguments: list[str]) -> int:
         return _EXIT_INTERRUPTED
     except MemoryError:
         Messages().say("out of memory; `memtrace sample` needs far less")
+    except OSError as error:
+        Messages().say(f"the system refused memtrace a resource: {error}")
+    except Exception:  # a bug of ours must not pass for the program's own status of 1
+        import traceback
+
+        Messages().write(traceback.format_exc())
     return EXIT_FAILED
 
 
 def main() -> NoReturn:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy would start a thread for each core
+    gc.set_threshold(50_000)  # imports and stacks make many objects, and hardly any cycles
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, no child could be waited for
     _hold_standard_descriptors()
     status = _status_of(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):

@@ -45,8 +45,8 @@ def choose_sites(results: Results, most: int) -> list[int]:
     size = np.maximum(totals["live_bytes"], totals["peak_bytes"])[used]
     by_live = used[np.argsort(-totals["live_bytes"][used], kind="stable")]
     by_size = used[np.lexsort((-totals["allocations"][used], -size))]
-    wanted = np.union1d(by_live[: most // 2], by_size[:most])
-    return by_live[np.isin(by_live, wanted)].tolist()  # type: ignore[no-any-return]
+    wanted = {*by_live[: most // 2].tolist(), *by_size[:most].tolist()}
+    return [site for site in by_live.tolist() if site in wanted]
 
 
 def merged_findings(drafts: list[Draft], namer: Namer) -> list[Finding]:

@@ -28,6 +28,7 @@ from memtrace.process.keeper.messages import ThreadState
 from memtrace.process.mappings import Mapping, read_mappings
 from memtrace.tracer import glibc, roots
 from memtrace.tracer.sites import is_pinned
+from memtrace.tracer.slack import with_slack
 
 Candidates = NDArray[np.uint64]
 
@@ -96,7 +97,7 @@ class Scanner:
         dead = np.concatenate(
             [as_ranges(self._records + self._dead_frames), self._free_space(blocks)]
         )
-        graph = pointer_graph(blocks, dead)
+        graph = pointer_graph(with_slack(self._image, blocks), dead)
         if any(allocator.name in _LEAVE_FREE_LIST_LINKS for allocator in self._image.allocators):
             graph.expect_free_list_links(np.ascontiguousarray(blocks["time"]))
         for batch in found if len(blocks) else ():
@@ -106,7 +107,7 @@ class Scanner:
     def judge_running(self, meanwhile: Callable[[int], None]) -> Scan:
         """Read the memory while the process runs; `meanwhile` must keep the table up to date."""
         blocks = self._ledger.live_blocks()
-        graph = pointer_graph(blocks, as_ranges(self._records))
+        graph = pointer_graph(with_slack(self._image, blocks), as_ranges(self._records))
         for batch in self.search(meanwhile):
             graph.link(batch)
         meanwhile(0)
@@ -121,8 +122,10 @@ class Scanner:
         for thread in self._threads:
             graph.add_roots(thread.values, register_origin(thread.thread))
         graph.add_roots(self._held_by_kernel, PINNED)
-        in_use = np.flatnonzero(np.bincount(blocks["site"])).tolist()
-        pinned = np.isin(blocks["site"], [site for site in in_use if is_pinned(self._image, site)])
+        is_pinned_site = np.bincount(blocks["site"]) > 0
+        for site in np.flatnonzero(is_pinned_site).tolist():
+            is_pinned_site[site] = is_pinned(self._image, site)
+        pinned = is_pinned_site[blocks["site"]]
         graph.add_roots(np.ascontiguousarray(blocks["address"][pinned]), PINNED)
         stacks = roots.stack_mappings(self._mappings, self._threads)
         return Scan(

@@ -108,6 +108,9 @@ class Tracer:
         """Scan the processes that still run, and let go of all. Each gets `gap`, if given."""
         for pid in list(self.traced):
             self._finish_running(pid, gap)
+        for traced in list(self.traced.values()):  # born since
+            traced.image.gaps += [gap] if gap and traced.leaks_count else []
+            self.end(traced, running=True)
         self.source.close()
         self.results.gaps |= dict.fromkeys(self.source.gaps)
         self.keeper.close()
@@ -284,6 +287,7 @@ class Tracer:
         except ProcessLookupError:
             self._end_without_scan(traced, notice.status, crashed=False)
             return
+        scan.reach.probable = not notice.every_thread_seen
         self.on_scan(traced, scan)
         self.end(traced)
 

@@ -70,8 +70,10 @@ def test_a_leak_inherited_through_fork_is_reported_once(links):
     assert result.report["complete"]
 
 
-@pytest.mark.parametrize("whole_group", [False, True])
-def test_a_signal_reaches_the_program_once(whole_group):
+@pytest.mark.parametrize(
+    ("mode", "whole_group"), [("--no-guard", False), ("--no-guard", True), ("--guard", False)]
+)
+def test_a_signal_reaches_the_program_once(mode, whole_group):
     source = """
         #include <signal.h>
         #include <stdio.h>
@@ -85,7 +87,7 @@ def test_a_signal_reaches_the_program_once(whole_group):
             getchar();
             return count;
         }"""
-    tracer = spawn(*PROBES, "--", build_text(source, "-w"))
+    tracer = spawn(mode, "--", build_text(source, "-w"))
     tracer.expect("ready")
     (os.killpg if whole_group else os.kill)(tracer.pid, signal.SIGINT)
     tracer.expect("got")
@@ -151,6 +153,32 @@ def test_a_child_that_outlives_the_program_is_scanned_and_is_a_gap():
     result = run(*PROBES, "--", puppet(), input=orders("start a child"))
     assert result.status == 24 and "outlived" in result.report["gaps"][0]
     assert all(process["scanned"] for process in result.report["processes"])
+
+
+def test_threads_that_exit_as_the_process_does_leave_nothing_hanging():
+    source = """
+        #include <pthread.h>
+        #include <stdlib.h>
+        #include <sys/syscall.h>
+        #include <sys/wait.h>
+        #include <unistd.h>
+        volatile int go;
+        void *end_all(void *delay) {
+            while (!go) {}
+            for (volatile long i = 0; i < (long)delay; i++) {}
+            exit(0);
+        }
+        int main(void) {
+            pthread_t thread;
+            for (long round = 0; round < 12; round++, wait(NULL))
+                if (!fork()) {
+                    pthread_create(&thread, NULL, end_all, (void *)(round * 3000));
+                    go = 1;
+                    syscall(SYS_exit, 0);
+                }
+        }"""
+    result = run(*PROBES, "--", build_text(source))
+    assert (result.status, result.kinds, len(result.report["processes"])) == (0, [], 13)
 
 
 def test_a_stack_passes_a_frame_larger_than_the_copy():

@@ -1,13 +1,16 @@
 """Compiles bpf/ with bcc, in a child process: LLVM is large, and the wait can be put to use."""
 
+import hashlib
 import importlib.util
 import os
 import pickle
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from memtrace.binary.cache import cache_folder, replacing
 from memtrace.errors import MemtraceError
 
 SOURCES = Path(__file__).parents[2] / "native" / "bpf"
@@ -30,11 +33,18 @@ def find_bcc() -> Path:
 
 
 class Compilation:
-    """Starts at once; `result` waits for it."""
+    """Starts at once, unless an earlier run left its result in the cache; `result` waits for it."""
 
     def __init__(self, file: str, functions: list[str], depth: int) -> None:
         bcc = find_bcc()
         self.depth = depth
+        sources = [path.read_bytes() for path in sorted(SOURCES.rglob("*.[ch]"))]
+        inputs = file, functions, thread_bytes(depth), sources, bcc.stat().st_mtime_ns
+        self._name = f"probes-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
+        self._code: dict[str, bytes] = {}
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            self._code = pickle.loads((cache_folder() / self._name).read_bytes())
+            return
         self._pipe, child_end = os.pipe()
         self._child = os.fork()
         if self._child == 0:
@@ -48,6 +58,8 @@ class Compilation:
 
     def result(self) -> dict[str, bytes]:
         """The instructions of each function."""
+        if self._code:
+            return self._code
         with os.fdopen(self._pipe, "rb") as pipe:
             answer = pipe.read()
         os.waitpid(self._child, 0)
@@ -56,7 +68,10 @@ class Compilation:
             raise NoProbesError(
                 f"bcc cannot compile the probes ({outcome}); reinstall python3-bpfcc"
             )
-        return dict(outcome)
+        with suppress(OSError), replacing(cache_folder() / self._name) as cached:
+            cached.write(answer)
+        self._code = outcome
+        return self._code
 
 
 def _compile(package: Path, file: str, functions: list[str], depth: int) -> dict[str, bytes] | str:

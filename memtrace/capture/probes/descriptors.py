@@ -40,10 +40,11 @@ class CallProgram(Program):
     def __init__(self, depth: int) -> None:
         require_probes()
         compilation = Compilation("descriptors.c", ["on_call_return"], depth)
-        self.depth, self.multi = depth, True  # it needs no thread to hold on to
+        self.depth = depth
         try:
             self._create_maps(depth, _RING_BYTES)
-            self.scope = np.frombuffer(self._mapped_array(_SCOPE_MAP, _SCOPE.itemsize, 1), _SCOPE)[0]
+            scope = self._mapped_array(_SCOPE_MAP, _SCOPE.itemsize, 1)
+            self.scope = np.frombuffer(scope, _SCOPE)[0]
             self.maps[_SLOTS_BY_PID_MAP] = kernel.create_map(
                 MapType.HASH, _PID_KEY.size, _SLOT_NUMBER.size, MOST_PROCESSES
             )

@@ -139,7 +139,7 @@ class RingSource(Source):
         # A stack is sent before its event, so this order leaves no id undefined.
         events = self.program.events.events(self.program.events.end)
         self.walks.read(lambda slot: self._by_slot[slot].ids if slot in self._by_slot else None)
-        for slot in np.unique(events["detail"]).tolist():
+        for slot in np.flatnonzero(np.bincount(events["detail"])).tolist():
             watch, batch = self._by_slot[slot], events[events["detail"] == slot]
             self.walks.translate(watch.ids, batch)
             for index in np.flatnonzero(batch["kind"] == EventKind.LOSS):

@@ -66,6 +66,7 @@ class Exiting(NamedTuple):
     status: int
     crashed: bool
     threads: list[ThreadState]  # the exiting thread first
+    every_thread_seen: bool = True
 
 
 class Gone(NamedTuple):

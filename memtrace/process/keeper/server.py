@@ -49,9 +49,10 @@ class Server:
     # Requests.
 
     def launch(self, command: Command) -> Spawned:
-        spawned = spawn(command)
+        spawned = spawn(command, self._stops.serve_all)
         self._program = spawned.pid
-        self._stops.add(spawned.pid, spawned.pid)
+        if not self.is_traced(spawned.pid):
+            self._stops.add(spawned.pid, spawned.pid)
         self._stand_apart()
         return spawned
 

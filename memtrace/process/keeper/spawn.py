@@ -2,7 +2,9 @@
 
 import errno
 import os
+import select
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
@@ -13,6 +15,7 @@ from memtrace.process.user import User
 from memtrace.process.x86_64 import Syscall
 
 _PR_SET_PTRACER = 0x59616D61
+_SERVE_EVERY = 0.05
 
 
 class Command(NamedTuple):
@@ -28,8 +31,8 @@ class Spawned(NamedTuple):
     traced: bool
 
 
-def spawn(command: Command) -> Spawned:
-    """Returns once exec has succeeded."""
+def spawn(command: Command, serve: Callable[[], None]) -> Spawned:
+    """Returns once exec has succeeded. Until then `serve` is called, lest a signal stop it."""
     wait_for_go, go = os.pipe()
     failure, report_failure = os.pipe()
     pid = os.fork()
@@ -48,6 +51,8 @@ def spawn(command: Command) -> Spawned:
                 "ptrace is not permitted here (CAP_SYS_PTRACE, or a sandbox); use --guard"
             ) from None
     os.write(go, b"!")
+    while not select.select([failure], [], [], _SERVE_EVERY)[0]:
+        serve()
     code = int(os.read(failure, 16) or 0)
     for descriptor in (wait_for_go, go, failure):
         os.close(descriptor)

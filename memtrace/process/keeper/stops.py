@@ -45,6 +45,7 @@ class Process:
     last_states: list[ThreadState] = field(default_factory=list)  # of threads that exit killed
     exiting: "Thread | None" = None
     anchor: int | None = None
+    every_thread_seen: bool = True
 
 
 @dataclass(eq=False)
@@ -247,13 +248,17 @@ class Stops:
         with suppress(ProcessLookupError):
             status = ptrace.event_message(process.exiting.id)
             hold = self.hold(process.exiting.id, patience=_EXIT_PATIENCE)
-            self._tell(Exiting(process.pid, hold, *_outcome(status), states))
+            self._tell(
+                Exiting(process.pid, hold, *_outcome(status), states, process.every_thread_seen)
+            )
 
     def _on_death(self, thread: Thread, status: int) -> None:
         process = thread.process
         del self.threads[thread.id]
         self.held.pop(thread.id, None)
-        process.threads.pop(thread.id, None)
+        # A thread that is killed just as we resume it from one stop runs past its last one.
+        if process.threads.pop(thread.id, None):
+            process.every_thread_seen = False
         process.unreaped.discard(thread.id)
         if not process.unreaped:
             self.forget(process)
