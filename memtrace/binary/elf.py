@@ -202,7 +202,8 @@ class ElfFile:
     @cached_property
     def _sections_by_name(self) -> dict[str, Section]:
         names = self._linked(self._names_index)
-        return {text_at(names, s.name): s for s in self._sections if s.kind != _SHT_NOBITS}
+        present = (section for section in self._sections if section.kind != _SHT_NOBITS)
+        return {text_at(names[s.name : s.name + 64], 0): s for s in present}
 
     @cached_property
     def _dynamic(self) -> list[tuple[int, ...]]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from memtrace.binary.paths import open_below
 from memtrace.report.model import Frame
 
-_LINE = re.compile(rb"\s*(?:0x)?([0-9a-fA-F]{1,16}) +(?:0x)?([0-9a-fA-F]{1,16}) +(\S.*)")
-_LONGEST_LINE = 4096
+_HEX = rb"(?:0x)?([0-9a-fA-F]{1,16}) +"
+_LINE = re.compile(rb"^ *" + _HEX + _HEX + rb"(\S.{0,4095})", re.MULTILINE)
 _LARGEST_MAP = 256 << 20
 
 
@@ -50,16 +50,20 @@ class PerfMap:
             return {}
         size = min(os.fstat(self._descriptor).st_size, _LARGEST_MAP)
         text = os.pread(self._descriptor, size, 0).removeprefix(b"\xef\xbb\xbf")
+        spans: dict[tuple[int, int], bytes] = {}  # of `wanted`, the latest line last
+        for line in _LINE.finditer(text):
+            start = int(line[1], 16)
+            span = bisect_left(wanted, start), bisect_left(wanted, start + int(line[2], 16))
+            if span[0] < span[1]:
+                spans.pop(span, None)
+                spans[span] = line[3]
         names: dict[int, str] = {}
-        for line in reversed(text.splitlines()):
-            if match := _LINE.match(line, 0, _LONGEST_LINE):
-                start = int(match[1], 16)
-                covered = slice(
-                    bisect_left(wanted, start), bisect_left(wanted, start + int(match[2], 16))
-                )
-                name = match[3].rstrip().decode(errors="backslashreplace")
-                names |= dict.fromkeys(wanted[covered], name)
-                del wanted[covered]
+        unnamed = list(range(len(wanted)))
+        for (first, end), name in reversed(spans.items()):
+            covered = slice(bisect_left(unnamed, first), bisect_left(unnamed, end))
+            for index in unnamed[covered]:
+                names[wanted[index]] = name.rstrip().decode(errors="backslashreplace")
+            del unnamed[covered]
         return names
 
 

@@ -16,6 +16,7 @@ from memtrace.process.mappings import Mapping, read_mapped_paths
 _PAGE = 4096
 _DELETED = " (deleted)"
 _NO_FILES = ("/dev/", "/anon_hugepage", "[")
+_OUR_OWN = "/memfd:memtrace-"  # the gate is no part of the program
 _RECENT_FILES = 128
 
 
@@ -147,7 +148,7 @@ class ModuleMap:
         by_mapping = {}
         self.unreadable = set()
         for mapping, path in mappings:
-            if "x" in mapping.permissions and (mapping.inode or mapping.path == "[vdso]"):
+            if _holds_a_files_code(mapping):
                 key = mapping.start, mapping.offset, mapping.device, mapping.inode
                 if key in self._by_mapping:
                     by_mapping[key] = self._by_mapping[key]
@@ -159,6 +160,12 @@ class ModuleMap:
         self._by_mapping = by_mapping
         self._modules = sorted(filter(None, set(by_mapping.values())), key=attrgetter("start"))
         return [module for module in self._modules if module not in known]
+
+
+def _holds_a_files_code(mapping: Mapping) -> bool:
+    if "x" not in mapping.permissions or mapping.path.startswith(_OUR_OWN):
+        return False
+    return bool(mapping.inode) or mapping.path == "[vdso]"
 
 
 def _locate(elf: ElfFile, code: Mapping) -> Module | None:

@@ -32,6 +32,16 @@ def may_be_gone(image: Image, site: int) -> bool:
     return from_a_heap and any(frees_in_bulk(module.elf) for module in image.modules)
 
 
+def is_allocators_region(image: Image, site: int) -> bool:
+    """Whether an allocator or the C library mapped it for itself, as musl does a guard page."""
+    stack, program = image.stacks[site], image.executable
+    if stack.allocator not in ("mmap", "mremap") or not stack.locations:
+        return False
+    caller = stack.locations[0].elf
+    is_library = program is None or caller is not program.elf
+    return is_library and any(allocator.elf is caller for allocator in image.allocators)
+
+
 class PoolSearch:
     """Any process of a run may be the one with the functions that --allocator names."""
 

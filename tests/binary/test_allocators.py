@@ -151,8 +151,9 @@ def test_a_misspelt_pool_is_never_clean():
     assert "pool_putt" in result.stderr
 
 
-def test_mapped_regions():
-    result = run("run", "--mmap", "--", build(POOL))
+@pytest.mark.parametrize("compiler", ["gcc", "musl-gcc"])
+def test_mapped_regions(compiler):
+    result = run("run", "--mmap", "--", build(POOL, compiler=compiler))
     assert [(found["kind"], found["bytes"]) for found in result.findings()] == [
         ("leak", 3 * 4096)
     ], result.stderr

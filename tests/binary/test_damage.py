@@ -3,12 +3,14 @@
 import os
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 from harness import build, execute
 
 from memtrace.binary.allocators import find_allocators, is_sanitized, mapping_functions
 from memtrace.binary.elf import ElfFile
+from memtrace.binary.perf_map import PerfMap
 from memtrace.binary.placement import probe_site, return_sites
 from memtrace.binary.symbols import Symbolizer
 from memtrace.binary.unwind import rule_at, saved_registers
@@ -67,6 +69,21 @@ def test_damaged_files(name, tmp_path, monkeypatch):
         (tmp_path / "damaged").write_bytes(damaged(original, places, generator))
         addresses = [text.address + generator.randrange(text.size) for _ in range(12)]
         use_everything(ElfFile.open(tmp_path / "damaged"), [*addresses, 0, -1, (1 << 64) - 1])
+
+
+def test_damaged_perf_maps():
+    original = b"".join(b"%x 20 function %d\n" % (16 * n, n) for n in range(50))
+    path, generator = Path(f"/tmp/perf-{os.getpid()}.map"), random.Random(0)
+    path.touch(exist_ok=False)
+    try:
+        perf_map = PerfMap(os.getpid())
+        for _ in range(ROUNDS):
+            path.write_bytes(damaged(original, [(0, len(original))], generator))
+            assert all(name.encode() for name in perf_map.names(range(900)).values())
+        path.write_bytes(original)
+        assert perf_map.names([15, 16]) == {15: "function 0", 16: "function 1"}
+    finally:
+        path.unlink()
 
 
 def test_a_file_truncated_while_it_is_open(folder):
