@@ -75,7 +75,7 @@ _SETTINGS: dict[str, Decorator] = {
         "allocators",
         metavar="FUNCTIONS",
         multiple=True,
-        help="Also trace the program's own pool functions, as in pool_alloc,pool_free.",
+        help="Also trace a pool of the program's own, as in 'pool_get:_,size pool_put:_,ptr'.",
     ),
     "mmap": click.option(
         "--mmap", is_flag=True, help="Also trace the regions that it maps itself."

@@ -1,10 +1,11 @@
 """ptrace requests. Each raises ProcessLookupError if the thread is dead or not stopped."""
 
 import ctypes
+import errno
 from enum import IntEnum
 
 from memtrace.process.system import syscall
-from memtrace.process.x86_64 import VECTOR_REGISTER_SET, Registers, Syscall
+from memtrace.process.x86_64 import SSE_REGISTER_SET, VECTOR_REGISTER_SET, Registers, Syscall
 
 WAIT_ALL = 0x40000000  # __WALL: threads as well as children
 # Without it, a keeper that is killed during a system call stop leaves the thread a SIGTRAP.
@@ -125,5 +126,10 @@ def set_registers(thread: int, values: Registers) -> None:
 def vector_registers(thread: int) -> bytes:
     buffer = ctypes.create_string_buffer(4096)  # through AVX-512; matrix tiles hold no pointers
     vector = (ctypes.c_uint64 * 2)(ctypes.addressof(buffer), len(buffer))
-    _ptrace(_Request.GETREGSET, thread, VECTOR_REGISTER_SET, ctypes.addressof(vector))
+    try:
+        _ptrace(_Request.GETREGSET, thread, VECTOR_REGISTER_SET, ctypes.addressof(vector))
+    except OSError as error:
+        if error.errno != errno.ENODEV:  # no XSAVE, as in many virtual machines
+            raise
+        _ptrace(_Request.GETREGSET, thread, SSE_REGISTER_SET, ctypes.addressof(vector))
     return buffer.raw[: vector[1]]
