@@ -18,6 +18,7 @@ class Source(ABC):
     unchecked: tuple[str, ...] = ("out-of-bounds access", "use after free")
     judges_frees = True  # whether the table is to find bad frees in these events
     sees_every_block = True  # false for a sampler
+    sees_descriptors = False  # otherwise --fds watches the system calls
     takes_earlier_blocks = False  # whether an attach learns of the blocks from before it
     # Seconds between drains.
     drain_when_idle = 0.02

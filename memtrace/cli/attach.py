@@ -1,5 +1,6 @@
 import click
 
+from memtrace.cli.fd_options import fd_options
 from memtrace.cli.options import duration_option, pids_argument, settings_options
 from memtrace.cli.output import output_options
 from memtrace.errors import MemtraceError
@@ -21,6 +22,7 @@ from memtrace.tracer.settings import Settings
 @settings_options(
     "max_pause", "only", "all_children", "depth", "allocators", "mmap", "debug_folders"
 )
+@fd_options
 @output_options
 def command(
     pids: tuple[int, ...], duration: float | None, inject: bool, settings: Settings, output: Output
@@ -28,9 +30,9 @@ def command(
     """Check the heap of a running process."""
     check_targets(pids)
     output.prepare(chosen_user())
-    if any(map(has_guard, pids)):
+    if settings.heap and any(map(has_guard, pids)):
         return attach_to_guard(pids, duration, settings, output)
-    if inject:
+    if settings.heap and inject:
         from memtrace.tracer.injecting import attach_with_inject
 
         return attach_with_inject(pids, duration, settings, output)
@@ -40,4 +42,6 @@ def command(
     try:
         return attach_with_probes(pids, duration, settings, output)
     except NoProbesError as error:
+        if settings.fds:
+            raise
         raise MemtraceError(f"{error}; or add --inject, which needs only ptrace") from None

@@ -1,5 +1,6 @@
 import click
 
+from memtrace.cli.fd_options import fd_options
 from memtrace.cli.guard_options import GuardChoice, guard_options
 from memtrace.cli.options import LAUNCHING, prepare_command, settings_options, user_option
 from memtrace.cli.output import output_options
@@ -14,6 +15,7 @@ from memtrace.tracer.settings import Settings
 @settings_options(
     "only", "all_children", "wait_children", "depth", "allocators", "mmap", "debug_folders", "gdb"
 )
+@fd_options
 @output_options
 def command(
     arguments: tuple[str, ...],

@@ -51,3 +51,4 @@ class Syscall(IntEnum):
     BPF = 321
     URETPROBE = 335
     CLONE3 = 435
+    PIDFD_GETFD = 438

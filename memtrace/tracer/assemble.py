@@ -58,6 +58,7 @@ def merged_findings(drafts: list[Draft], namer: Namer) -> list[Finding]:
             first.count += finding.count
             first.bytes += finding.bytes
             first.probable &= finding.probable
+            first.descriptors = first.descriptors + finding.descriptors
             _merge_dependents(first, finding)
     return list(merged.values())
 

@@ -31,7 +31,14 @@ class _Probing:
         )
         flags = SlotFlag.PATIENT if patient else SlotFlag.ENABLED
         flags |= SlotFlag.HOLDS_FREES if settings.gdb else 0
+        if not settings.heap:
+            from memtrace.capture.probes.descriptors import LoaderSource
+
+            loader = LoaderSource(program, self.keeper, flags)
+            self.tracer = Tracer(loader, self.keeper, output, settings)
+            return
         source = ProbeSource(program, self.keeper, flags, custom, settings.mmap)
+        source.needs_allocator = not settings.fds
         source.hint_when_busy = (
             "--guard is many times faster"
             if patient

@@ -20,7 +20,8 @@ _SMALLEST_SITE_WITH_HOLDER = 16 * 1024
 
 
 class Results:
-    def __init__(self) -> None:
+    def __init__(self, checks_heap: bool = True) -> None:
+        self._checks_heap = checks_heap
         self.began = time.monotonic_ns()
         self.stacks = StackTable()
         self.summary = Summary()
@@ -72,7 +73,11 @@ class Results:
         summary.lost_events += (lost := traced.ledger.heap.lost_events)
         lost_gap = f"events were lost ({lost:,}), so the blocks from before that were not checked"
         uncovered = coverage.gaps(image, np.flatnonzero(totals["live_count"]).tolist())
-        for gap in [*image.gaps, *uncovered, *[lost_gap] * bool(lost)]:
+        for gap in [
+            *image.gaps,
+            *(uncovered if self._checks_heap else ()),
+            *[lost_gap] * bool(lost),
+        ]:
             self.add_gap(image.pid, image.program, gap)
         self.notes |= dict.fromkeys(image.notes)
         self.drafts += [

@@ -16,3 +16,8 @@ class Settings:
     mmap: bool = False
     debug_folders: tuple[str, ...] = ()
     gdb: bool = False
+    heap: bool = True
+    fds: bool = False
+    fd_min_life: float = 10
+    fd_grace: float = 2
+    fd_kinds: tuple[str, ...] = ("files", "sockets", "pipes", "others")

@@ -7,7 +7,7 @@ from memtrace.binary.demangle import demangle_all
 from memtrace.capture.image import Image
 from memtrace.capture.stacks import Location, RawStack
 from memtrace.process.modules import Module
-from memtrace.tracer.coverage import may_be_gone
+from memtrace.tracer.coverage import is_allocators_region, may_be_gone
 
 _RUNTIMES = (
     "libc.so",
@@ -17,6 +17,7 @@ _RUNTIMES = (
     "libc++abi.so",
     "libgcc_s.so",
     "ld-",
+    "libmemtrace_guard.so",
 )
 _RUNTIME_FUNCTIONS = ("_IO_file_doallocate", "_IO_wfile_doallocate", "_dl_", "_nl_", "__libc_")
 _OPENERS = re.compile(
@@ -46,7 +47,7 @@ def is_loaders(image: Image, site: int) -> bool:
 
 def is_pinned(image: Image, site: int) -> bool:
     """The loader keeps some blocks in ways that no scan sees, and tcmalloc drops one of its own."""
-    if is_loaders(image, site) or may_be_gone(image, site):
+    if is_loaders(image, site) or may_be_gone(image, site) or is_allocators_region(image, site):
         return True
     return any(module.elf.symbol("tc_malloc") for module in image.modules) and any(
         function_at(location).startswith(_TCMALLOC_SET_UP)

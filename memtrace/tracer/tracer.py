@@ -27,6 +27,7 @@ from memtrace.report.model import Finding, Report
 from memtrace.tracer import bad_frees, coverage, progress, selection
 from memtrace.tracer.assemble import MOST_SITES_SAVED, SITES_ON_SCREEN, assemble
 from memtrace.tracer.debugger import Debugger
+from memtrace.tracer.descriptors import DescriptorChecker
 from memtrace.tracer.drafts import draft_of_fault
 from memtrace.tracer.naming import Namer
 from memtrace.tracer.output import Output
@@ -48,7 +49,7 @@ _STARTED_UNSEEN = "memtrace was too busy to see its start; a longer --max-pause 
 class Tracer:
     def __init__(self, source: Source, keeper: Keeper, output: Output, settings: Settings) -> None:
         self.source, self.keeper, self.output, self.settings = source, keeper, output, settings
-        self.results = Results()
+        self.results = Results(settings.heap)
         self.namer = Namer(self.results.stacks, settings.debug_folders)
         self.traced: dict[int, Traced] = {}  # by pid
         self.followed: set[int] = set()  # the keeper's processes, whether traced or not
@@ -57,6 +58,7 @@ class Tracer:
         self.on_scan: Callable[[Traced, Scan], None] = self._add_scan
         self._debugger = debugger = Debugger(keeper, output) if settings.gdb else None
         self.on_fault: Callable[[Finding], None] = debugger.note if debugger else output.announce
+        self._descriptors = DescriptorChecker(self) if settings.fds else None
         self._files = ElfFiles()
         self._pools = coverage.PoolSearch(settings.allocators)
         self._sharers: dict[int, Traced] = {}  # vfork children, with the image that they run in
@@ -81,15 +83,20 @@ class Tracer:
         """Wait briefly, then serve whatever has happened."""
         busy = self.source.drain_when_busy * (self._last_drain < _LARGE_DRAIN)
         wait = busy if self._last_drain else self.source.drain_when_idle
-        for notice in self.keeper.notices(wait, self.source.wake_on):
+        wake_on = self.source.wake_on + (self._descriptors.wake_on if self._descriptors else ())
+        for notice in self.keeper.notices(wait, wake_on):
             self.serve(notice)
         self._last_drain = self.drain()
         self._watch_rate()
+        if self._descriptors:
+            self._descriptors.tick()
 
     def drain(self) -> int:
         count = 0
         for image, events in self.source.drain():
             count += len(events)
+            if self._descriptors:
+                self._descriptors.overhear(image, events)
             traced = self.traced.get(image.pid)
             if traced and traced.image is image and image not in self._settling:
                 self.apply(traced, events)
@@ -97,9 +104,13 @@ class Tracer:
             if traced.image.faults:
                 self._collect_faults(traced)
         self._rate_window = self._rate_window[0], self._rate_window[1] + count
+        if self._descriptors:
+            self._descriptors.drain()
         return count
 
     def apply(self, traced: Traced, events: Events) -> None:
+        if not self.settings.heap:
+            return
         traced.ledger.apply(events, len(self.results.stacks))
         self._collect_faults(traced)
         self._extend_history()
@@ -112,6 +123,8 @@ class Tracer:
             traced.image.gaps += [gap] if gap and traced.leaks_count else []
             self.end(traced, running=True)
         self.source.close()
+        if self._descriptors:
+            self._descriptors.close()
         self.results.gaps |= dict.fromkeys(self.source.gaps)
         self.keeper.close()
 
@@ -171,6 +184,8 @@ class Tracer:
         traced.named = named
         traced.leaks_count = named or selection.leaks_count(image, self.settings)
         self.traced[pid] = traced
+        if self._descriptors:
+            self._descriptors.begin(traced)
         if (
             origin == "attach"
             and self.source.sees_every_block
@@ -179,6 +194,8 @@ class Tracer:
             self._settle(image)
 
     def end(self, traced: Traced, running: bool = False, replaced: bool = False) -> None:
+        if self._descriptors:
+            self._descriptors.end(traced.image, running, replaced)
         del self.traced[traced.image.pid]
         self.source.end(traced.image, running)
         self._collect_faults(traced)
@@ -272,8 +289,13 @@ class Tracer:
 
     def _on_exit(self, notice: Exiting, traced: Traced) -> None:
         traced.record.exit_status = notice.status
+        if self._descriptors:
+            self._descriptors.at_exit(traced.image, notice.threads[0].thread, notice.crashed)
         if notice.crashed:
             self._end_without_scan(traced, notice.status, crashed=True)
+            return
+        if not self.settings.heap:
+            self.end(traced)
             return
         image = traced.image
         self._check_allocator_was_seen(traced, notice.threads[0].thread)
@@ -316,6 +338,10 @@ class Tracer:
             for notice in self.keeper.notices(0):
                 self.serve(notice)
             if (traced := self.traced.get(pid)) is None:
+                return
+            if not self.settings.heap:
+                traced.image.gaps += [gap] if gap and traced.leaks_count else []
+                self.end(traced, running=True)
                 return
             with progress.working(self.output, "scanning the heap"):
                 scan = self.scanner.scan(traced)
@@ -367,7 +393,7 @@ class Tracer:
     def _collect_faults(self, traced: Traced) -> None:
         image = traced.image
         faults, image.faults = [*traced.ledger.take_faults(), *image.faults], []
-        for fault in bad_frees.confirm(image, faults):
+        for fault in bad_frees.confirm(image, faults if self.settings.heap else []):
             alike = traced.faults.setdefault(
                 (fault.kind, fault.allocated, fault.freed, fault.detected), []
             )

@@ -11,6 +11,7 @@ from memtrace.process.x86_64 import Syscall
 
 MAPPABLE = 1 << 10  # BPF_F_MMAPABLE
 _MAP_CREATE, _PROG_LOAD, _RAW_TRACEPOINT_OPEN, _LINK_CREATE = 0, 5, 17, 28
+_MAP_UPDATE, _MAP_DELETE = 2, 3
 _LOAD_MAP_DESCRIPTOR = 0x18, 1  # the opcode and source register of such an instruction
 _UPROBE_EVENTS = Path("/sys/bus/event_source/devices/uprobe/type")
 
@@ -45,6 +46,14 @@ def _bpf(command: int, layout: str, *fields: int | ctypes.Array[ctypes.c_char]) 
 
 def create_map(kind: MapType, key_size: int, value_size: int, entries: int, flags: int = 0) -> int:
     return _bpf(_MAP_CREATE, "5I", kind, key_size, value_size, entries, flags)
+
+
+def set_element(descriptor: int, key: bytes, value: bytes) -> None:
+    _bpf(_MAP_UPDATE, "IQQ8x", descriptor, _buffer(key), _buffer(value))
+
+
+def delete_element(descriptor: int, key: bytes) -> None:
+    _bpf(_MAP_DELETE, "IQ", descriptor, _buffer(key))
 
 
 def load_program(code: bytes, maps: dict[int, int], kind: ProgramType, attach: AttachType) -> int:

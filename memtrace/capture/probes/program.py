@@ -66,6 +66,6 @@ class Program:
         rules = self._mapped_array(Map.RULES, 8 * layout.RULE_WAYS, 1 << layout.RULE_BUCKET_BITS)
         self._rules = memoryview(rules).cast("Q")
 
-    def _mapped_array(self, name: Map, size: int, count: int) -> mmap.mmap:
+    def _mapped_array(self, name: int, size: int, count: int) -> mmap.mmap:
         self.maps[name] = kernel.create_map(MapType.ARRAY, 4, size, count, kernel.MAPPABLE)
         return mmap.mmap(self.maps[name], size * count)

@@ -25,6 +25,7 @@ NO_ALLOCATOR = (
 
 class ProbeSource(RingSource):
     name = "probes"
+    needs_allocator = True  # otherwise a program without one is traced, with a gap
     unchecked = ("out-of-bounds access", "use after free", "mismatched free")
 
     def __init__(
@@ -53,7 +54,7 @@ class ProbeSource(RingSource):
                 self._probe_new_modules(watch)
                 self.probe_loader(watch)
             still_loading = image.loader and len(image.modules) <= 3
-            if not image.allocators and not still_loading:
+            if self.needs_allocator and not image.allocators and not still_loading:
                 raise UntraceableError(NO_ALLOCATOR)
         except UntraceableError:
             self.unshare(image.pid)
