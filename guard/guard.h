@@ -104,9 +104,10 @@ struct guard {
     struct range ranges[MOST_RANGES];
     struct fault faults[MOST_FAULTS];
 
-    bool traced; /* started by memtrace, which reports; otherwise the guard does */
-    bool exact;  /* serial numbers and totals are needed now, not in batches */
-    bool over_limit, fences_ran_out;
+    bool traced;       /* started by memtrace, which reports; otherwise the guard does */
+    bool exact;        /* serial numbers and totals are needed now, not in batches */
+    bool is_allocator; /* otherwise every call is passed on to the next one */
+    bool has_own_malloc, over_limit, fences_ran_out;
     u16 forks;
     u32 pid;
     u64 started, errors;
@@ -243,6 +244,10 @@ extern bool lending;
 void exec_start(char *const *environment);
 void libraries_start(void);
 void notice_unloading(const struct caller *caller);
+
+/* rivals.c */
+void rivals_start(void);
+bool uses_rivals_interface(void);
 bool is_defined_by_program(const char *name);
 
 #endif

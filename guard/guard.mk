@@ -8,7 +8,7 @@ TARGETS += $(GUARD_LIBRARY) $(NATIVE)/include/memtrace.h
 GUARD_FLAGS := -std=gnu11 -D_GNU_SOURCE -O2 -g -flto -flto-partition=one -fPIC -shared -fvisibility=hidden \
 	-ftls-model=initial-exec -fexceptions -fno-strict-aliasing -fno-plt -fno-optimize-sibling-calls \
 	-fno-tree-loop-distribute-patterns -fno-builtin-malloc -fno-builtin-calloc \
-	-Wl,-z,now,-z,nodelete,-z,defs,-soname,$(notdir $(GUARD_LIBRARY))
+	-Wl,-Bsymbolic-functions,-z,now,-z,nodelete,-z,defs,-soname,$(notdir $(GUARD_LIBRARY))
 
 # Built beside and renamed, since running programs may have the old file mapped.
 $(GUARD_LIBRARY): $(wildcard guard/*.[ch] guard/*.mk guard/include/*.h guard/recorder/*.h bpf/*.h)

@@ -5,6 +5,10 @@
 
 #include "guard.h"
 
+#define PASS_ON(name, ...)                                                                         \
+    if (UNLIKELY(!guard.is_allocator) && (start_if_needed(), !guard.is_allocator))                 \
+    return NEXT(name)(__VA_ARGS__)
+
 HOT u64 product(size_t count, size_t size) {
     u64 bytes;
     return __builtin_mul_overflow(count, size, &bytes) ? -1ull : bytes;
@@ -17,16 +21,19 @@ u64 usable_alignment(u64 wanted) {
 }
 
 ENTRY_POINT void *malloc(size_t size) {
+    PASS_ON(malloc, size);
     return allocate(CALLER, ENTRY_MALLOC, size, ALIGNMENT);
 }
 
 ENTRY_POINT void *calloc(size_t count, size_t size) {
+    PASS_ON(calloc, count, size);
     if (UNLIKELY(lending))
         return loan;
     return allocate(CALLER, ENTRY_CALLOC, product(count, size), ALIGNMENT);
 }
 
 ENTRY_POINT void free(void *pointer) {
+    PASS_ON(free, pointer);
     if (!pointer)
         return;
     notice_unloading(CALLER);
@@ -43,22 +50,29 @@ HOT void *reallocate(const struct caller *caller, enum entry entry, void *pointe
 }
 
 ENTRY_POINT void *realloc(void *pointer, size_t size) {
+    PASS_ON(realloc, pointer, size);
     return reallocate(CALLER, ENTRY_REALLOC, pointer, size);
 }
 
 ENTRY_POINT void *reallocarray(void *pointer, size_t count, size_t size) {
+    if (UNLIKELY(guard.has_own_malloc)) /* glibc's calls the program's realloc */
+        return NEXT(reallocarray)(pointer, count, size);
+    PASS_ON(reallocarray, pointer, count, size);
     return reallocate(CALLER, ENTRY_REALLOCARRAY, pointer, product(count, size));
 }
 
 ENTRY_POINT void *memalign(size_t alignment, size_t size) {
+    PASS_ON(memalign, alignment, size);
     return allocate(CALLER, ENTRY_MEMALIGN, size, usable_alignment(alignment));
 }
 
 ENTRY_POINT void *aligned_alloc(size_t alignment, size_t size) {
+    PASS_ON(aligned_alloc, alignment, size);
     return allocate(CALLER, ENTRY_ALIGNED_ALLOC, size, usable_alignment(alignment));
 }
 
 ENTRY_POINT int posix_memalign(void **result, size_t alignment, size_t size) {
+    PASS_ON(posix_memalign, result, alignment, size);
     if (alignment < sizeof(void *) || alignment & (alignment - 1))
         return EINVAL;
     void *block = allocate(CALLER, ENTRY_POSIX_MEMALIGN, size, usable_alignment(alignment));
@@ -68,16 +82,19 @@ ENTRY_POINT int posix_memalign(void **result, size_t alignment, size_t size) {
 }
 
 ENTRY_POINT void *valloc(size_t size) {
+    PASS_ON(valloc, size);
     return allocate(CALLER, ENTRY_VALLOC, size, PAGE);
 }
 
 ENTRY_POINT void *pvalloc(size_t size) {
+    PASS_ON(pvalloc, size);
     return allocate(CALLER, ENTRY_PVALLOC, size < LARGEST_BLOCK ? round_up(size, PAGE) : size,
                     PAGE);
 }
 
 /* Exactly what was asked for: the next byte is a redzone. */
 ENTRY_POINT size_t malloc_usable_size(void *pointer) {
+    PASS_ON(malloc_usable_size, pointer);
     struct block block;
     bool live = block_at((u64)pointer, &block) && block.start == (u64)pointer &&
                 block.record->state == BLOCK_LIVE;

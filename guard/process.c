@@ -44,6 +44,7 @@ static void start_program(void) {
     stacks_start();
     if (guard.settings.fence)
         fence_start();
+    guard.is_allocator = !uses_rivals_interface();
     guard.version = LAYOUT_VERSION;
     if (link) {
         exec_start(environment);
@@ -167,6 +168,7 @@ __attribute__((constructor)) static void set_up(void) {
     on_exit(at_exit, NULL);
     at_quick_exit(at_quick_exit_too);
     libraries_start();
+    rivals_start();
     if (!guard.traced) {
         static u64 memory[8];
         loan = memory, lending = true;

@@ -1,0 +1,116 @@
+/* Other allocators in the process. A block must never pass from one allocator to another. */
+#include <link.h>
+#include <malloc.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "guard.h"
+
+#define COUNT(array) (sizeof array / sizeof *array)
+
+static const char *const allocator_libraries[] = {"libjemalloc", "libtcmalloc", "libmimalloc"};
+static const char *const own_interfaces[] = {"allocx",  "tc_malloc", "tc_free",
+                                             "tc_new",  "tc_delete", "mi_malloc",
+                                             "mi_free", "mi_new",    "mi_heap"};
+
+#define OURS(name)                                                                                 \
+    { #name, name }
+static const struct {
+    const char *name;
+    void *ours;
+} replaced_in_libc[] = {
+    OURS(malloc),       OURS(calloc),   OURS(realloc),           OURS(free),
+    OURS(reallocarray), OURS(memalign), OURS(posix_memalign),    OURS(aligned_alloc),
+    OURS(valloc),       OURS(pvalloc),  OURS(malloc_usable_size)};
+
+static u64 dynamic_entry(const struct link_map *module, long tag) {
+    for (const Elf64_Dyn *entry = module->l_ld; entry && entry->d_tag; entry++)
+        if (entry->d_tag == tag)
+            return entry->d_un.d_val;
+    return 0;
+}
+
+static bool holds_any(const char *text, u64 length, const char *const *words, u64 count) {
+    while (count--)
+        if (memmem(text, length, words[count], strlen(words[count])))
+            return true;
+    return false;
+}
+
+static bool is_allocator(const struct link_map *module) {
+    return holds_any(module->l_name, strlen(module->l_name), allocator_libraries,
+                     COUNT(allocator_libraries));
+}
+
+/* The guard can take the place of jemalloc and its like, unless their own functions are called. */
+bool uses_rivals_interface(void) {
+    bool has_rival = false;
+    for (const struct link_map *module = _r_debug.r_map; module; module = module->l_next)
+        has_rival |= is_allocator(module);
+    for (const struct link_map *module = _r_debug.r_map; module && has_rival;
+         module = module->l_next) {
+        u64 names = dynamic_entry(module, DT_STRTAB);
+        bool is_relocated = names >= module->l_addr; /* the vdso's is not */
+        bool is_guard = module->l_ld == _DYNAMIC;
+        if (names && is_relocated && !is_guard && !is_allocator(module) &&
+            holds_any((char *)names, dynamic_entry(module, DT_STRSZ), own_interfaces,
+                      COUNT(own_interfaces)))
+            return true;
+    }
+    return false;
+}
+
+bool is_defined_by_program(const char *name) {
+    void *address = dlsym(RTLD_DEFAULT, name);
+    struct dl_find_object found;
+    if (!address || _dl_find_object(address, &found) || found.dlfo_link_map->l_ld == _DYNAMIC)
+        return false;
+    /* A program at a fixed address has a stub for each function whose address it takes. */
+    Dl_info info;
+    const Elf64_Sym *symbol = NULL;
+    dladdr1(address, &info, (void **)&symbol, RTLD_DL_SYMENT);
+    return symbol && symbol->st_shndx != SHN_UNDEF;
+}
+
+static int protection_at(const struct dl_find_object *module, u64 address) {
+    const Elf64_Ehdr *header = module->dlfo_map_start;
+    const Elf64_Phdr *segment = (const Elf64_Phdr *)((const char *)header + header->e_phoff);
+    for (int index = 0; index < header->e_phnum; index++, segment++)
+        if (segment->p_type == PT_LOAD &&
+            address - (u64)header - segment->p_vaddr < segment->p_memsz)
+            return PROT_READ | (segment->p_flags & PF_X ? PROT_EXEC : 0);
+    return 0;
+}
+
+/* RTLD_DEEPBIND, and dlsym on libc as in Python's ctypes, look past a preloaded library. glibc's
+ * free would then be given the guard's blocks, so make libc's symbols lead to the guard as well. */
+static void redirect_libc_symbols(void) {
+    struct dl_find_object libc;
+    if (_dl_find_object(dlsym(RTLD_NEXT, "gnu_get_libc_version"), &libc))
+        return;
+    const struct link_map *module = libc.dlfo_link_map;
+    Elf64_Sym *symbols = (Elf64_Sym *)dynamic_entry(module, DT_SYMTAB);
+    const char *names = (const char *)dynamic_entry(module, DT_STRTAB); /* follows the symbols */
+    u64 start = (u64)symbols & -(u64)PAGE, bytes = (u64)names - start;
+    int protection = protection_at(&libc, (u64)symbols);
+    if ((u64)names < start || system_call(__NR_mprotect, start, bytes, protection | PROT_WRITE, 0))
+        return;
+    for (Elf64_Sym *symbol = symbols; (const char *)(symbol + 1) <= names; symbol++) {
+        const char *name = names + symbol->st_name;
+        for (u64 index = 0; symbol->st_shndx && index < COUNT(replaced_in_libc); index++)
+            if (*name == *replaced_in_libc[index].name &&
+                !strcmp(name, replaced_in_libc[index].name))
+                symbol->st_value = (u64)replaced_in_libc[index].ours - module->l_addr;
+    }
+    system_call(__NR_mprotect, start, bytes, protection, 0);
+}
+
+void rivals_start(void) {
+    guard.has_own_malloc = is_defined_by_program("malloc");
+    if (guard.is_allocator && !guard.has_own_malloc)
+        return redirect_libc_symbols();
+    if (!guard.traced)
+        say("the program uses an allocator of its own, whose blocks are not checked");
+    link_note(NOTE_REMARK, REMARK_OWN_MALLOC, 0, NULL, 0, false);
+}
