@@ -36,6 +36,7 @@ class Growth:
         self._history = History(window)
         self._growing_over: dict[int, float] = {}  # by site, the span that showed its growth
         self._rising: Integers = np.zeros(0, np.int64)
+        self._holding = self._rising
 
     def judge(
         self, now: float, live: Estimates, born: Floats, never_freed: Flags, footprint: Footprint
@@ -51,7 +52,7 @@ class Growth:
         trends = {span: Trend(past, span, grain) for span in self._spans(past)}
         growing, undecided = self._growing(live, trends, past)
         rising = growing | self._is_rising(live, list(trends.values()), never_freed)
-        holding = past.floor[past.row(next(iter(trends)) / 2)] > past.level[-1] / 4
+        holding = self._is_holding(live, past, min(trends))
         verdicts = np.select(
             [growing, rising, holding], ["growing", "too-early", "plateau"], "churn"
         )
@@ -108,6 +109,12 @@ class Growth:
             rising |= rises & ~levelled
         self._rising = live.sites[rising]
         return rising
+
+    def _is_holding(self, live: Estimates, past: Past, span: float) -> Flags:
+        share = np.where(np.isin(live.sites, self._holding), 1 / 16, 1 / 2)
+        holding: Flags = past.floor[past.row(span / 2)] > share * past.level[-1]
+        self._holding = live.sites[holding]
+        return holding
 
     def _explain(
         self, judgement: Judgement, past: Past, trends: list[Trend], rising: Flags

@@ -86,8 +86,8 @@ class Trend:
         grown = max(self.steady_rise(self._past.resident), self.steady_rise(self._past.mapped))
         others, noise = self._other_sites()
         if strictly:
-            return grown - others > np.maximum(0.6 * self.rise, CERTAIN * noise)
-        return grown - others + CLEAR * noise > self.rise / 4
+            return grown - others > np.maximum(0.7 * self.rise, (CERTAIN + CLEAR) / 2 * noise)
+        return grown - others > np.maximum(self.rise / 4, noise)
 
     def fills_buffer(self, column: int) -> bool:
         """Whether the site is a buffer that doubles as it fills: a vector that only grows.

@@ -75,6 +75,12 @@ def test_a_batch_that_keeps_some_of_each_round_grows():
     assert outcome([batch(200, 0.1, kept=0.2)] * 20, 5, seed=8)[1].all()
 
 
+def test_a_small_steady_site_keeps_its_verdict():
+    looks = watch([random_cache(14, 0.01)] * 50, 5, seed=13)
+    seen = np.array([verdicts(each, 50) for time, each in looks if time > 2])
+    assert np.mean(seen[1:] != seen[:-1]) < 0.005
+
+
 def test_sampling_noise_is_never_growth():
     steady = [random_cache(size, time) for size in (1, 5, 20, 80) for time in (0.02, 0.3)]
     assert not outcome(steady * 15, 40, seed=9, looks=8)[1].any()

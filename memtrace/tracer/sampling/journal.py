@@ -3,12 +3,12 @@
 import heapq
 
 from memtrace.report import frames
-from memtrace.report.model import Verdict
+from memtrace.report.model import Finding, Verdict
 from memtrace.report.wording import size
 from memtrace.tracer.naming import Namer
 from memtrace.tracer.output import Output
 from memtrace.tracer.sampling.subject import HOUR, Holding
-from memtrace.tracer.sampling.tally import NOTHING, Tally
+from memtrace.tracer.sampling.tally import NOTHING, RISING, Tally
 
 _FINDINGS = ("lost", "growing")
 _SAMPLES_WORTH_A_LINE = 8  # with fewer, all verdicts but the findings change by chance
@@ -29,8 +29,9 @@ class Journal:
         ):
             held, before = current[site], self._told.get(site)
             self._told[site] = held.verdict
-            if site not in drafts or not self._output.suppresses(self._namer.finding(drafts[site])):
-                self._output.say(self._line(site, held, before))
+            finding = self._namer.finding(drafts[site]) if site in drafts else None
+            if not (finding and self._output.suppresses(finding)):
+                self._output.say(self._line(site, held, before, finding))
 
     def _is_news(self, site: int, held: Holding) -> bool:
         before = self._told.get(site, "churn")
@@ -41,9 +42,10 @@ class Journal:
             or (before == "too-early" and not held.samples)
         )
 
-    def _line(self, site: int, held: Holding, before: Verdict | None) -> str:
-        place = frames.describe(frames.headline(self._namer[site].stack), "")
-        rises = held.verdict not in ("plateau", "churn") and held.rate > 0
-        rate = f", +{size(held.rate * HOUR)}/h" * rises
+    def _line(self, site: int, held: Holding, before: Verdict | None, found: Finding | None) -> str:
+        stack = self._namer[site].stack
+        frame = frames.headline(stack)
+        place = frames.describe(frame, "") + frames.through(stack, frame)
         change = f"{held.verdict} (was {before})" if before else held.verdict
-        return f"{change}: {place} holds about {size(held.bytes)}{rate}"
+        rate = f", +{size(held.rate * HOUR)}/h" * (held.verdict in RISING and held.rate > 0)
+        return f"{change}: {place}: about {size(found.bytes if found else held.bytes)}{rate}"

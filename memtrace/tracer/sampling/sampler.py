@@ -138,8 +138,8 @@ class Sampler(Tracer):
                 )
             if subject.is_undecided:
                 lines["undecided"] = (
-                    f"some sites of {process} rise faster than it grows, so they may only be "
-                    "replacing blocks from before the attach; they stay too-early meanwhile"
+                    f"the size of {process} does not yet confirm some rising sites, which may only "
+                    "be replacing blocks from before the attach; they stay too-early meanwhile"
                 )
         if 2 * len(self.results.stacks) >= MOST_SITES:
             lines["crowded"] = "there are so many distinct stacks that new ones are cut short"
@@ -149,5 +149,8 @@ class Sampler(Tracer):
         processes, gaps = self.results.processes, self.results.gaps
         if len(processes) > _MOST_REMEMBERED:
             del processes[1]  # the first one names the run
+            self.results.notes[f"only the last {_MOST_REMEMBERED} ended processes are listed"] = (
+                None
+            )
         for gap in list(gaps)[:-_MOST_REMEMBERED]:
             del gaps[gap]

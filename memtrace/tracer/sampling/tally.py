@@ -18,7 +18,7 @@ from memtrace.tracer.sampling.subject import HOUR, Holding, Subject
 MOST_SITES = 60_000
 NOTHING = Holding("churn", 0, 0.0, 0.0, 0.0, 0.0)
 _WORST_FIRST: list[Verdict] = ["lost", "growing", "too-early", "plateau", "churn"]
-_RISING = _WORST_FIRST[:3]
+RISING = _WORST_FIRST[:3]
 
 
 class Tally:
@@ -28,6 +28,7 @@ class Tally:
         self._kept: list[Subject] = []  # ended, and yet part of the report
         self._departed: dict[tuple[str, int], Draft] = {}  # the findings of all other ended ones
         self._allocations, self._allocated_bytes = np.zeros((2, MOST_SITES))
+        self._departed_blocks = 0.0  # that were still live in those
         self._peak: dict[int, float] = {}
 
     def count(self, events: Events) -> None:
@@ -42,6 +43,7 @@ class Tally:
         if keep:
             self._kept.append(subject)
             return
+        self._departed_blocks += sum(held.blocks for held in subject.holdings.values())
         for draft in subject.drafts():
             key = draft.finding.kind, draft.allocated
             if (earlier := self._departed.get(key)) and draft.finding.kind == "leak":
@@ -82,7 +84,7 @@ class Tally:
             held = holdings.get(number, NOTHING)
             site.verdict = held.verdict
             site.error_bytes = error_bytes(held.bytes, held.variance, self._sample_bytes)
-            site.growth_per_hour = round(held.rate * HOUR) if held.verdict in _RISING else 0
+            site.growth_per_hour = round(held.rate * HOUR) if held.verdict in RISING else 0
         return report
 
     def _estimate_totals(self, results: Results, holdings: dict[int, Holding]) -> None:
@@ -95,7 +97,8 @@ class Tally:
         totals["peak_bytes"][list(self._peak)] = [round(size) for size in self._peak.values()]
         for name in ("allocations", "live_bytes", "live_count", "peak_bytes"):
             setattr(summary, name, int(totals[name].sum()))
-        summary.frees = max(0, summary.allocations - summary.live_count)
+        unfreed = summary.live_count + round(self._departed_blocks)
+        summary.frees = max(0, summary.allocations - unfreed)
         summary.sample_bytes = self._sample_bytes
         judgements = [each.judgement for each in self.present() if each.judgement]
         summary.process_growth_per_hour = round(HOUR * sum(j.process_rate for j in judgements))
