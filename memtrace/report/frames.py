@@ -10,14 +10,12 @@ from memtrace.report.model import Finding, Frame, Stack
 _REMEMBERED = 1 << 17
 _SYSTEM_MODULE = re.compile(r"(/usr)?/(lib|lib32|lib64|libexec|bin|sbin)/|\[|/memfd:")
 _RUNTIME_MODULE = re.compile(
-    r"(^|/)(libc|libm|libdl|libpthread|libstdc\+\+|libc\+\+|libgcc_s|ld-linux|ld-musl|libmemtrace)"
+    r"(^|/)(libc|libm|libdl|libpthread|libstdc\+\+|libc\+\+|libgcc_s|ld-linux|ld-musl|libmemtrace\w*)"
     r"[-.][^/]*$"
 )
 _SYSTEM_FILE = re.compile(r"/usr/(local/)?include/|/usr/lib/|/rustc/|.*/(include/c\+\+|\.cargo)/")
 _STARTUP = re.compile(r"(_start|__libc_start_\w+|start_thread|_*(GI_+)?clone3?)(@|$)")
-_STANDARD_FUNCTION = re.compile(
-    r"(\S+ )?<?(std|__gnu_cxx|core|alloc)::|operator (new|delete)|_ZN?K?St"
-)
+_STANDARD_FUNCTION = re.compile(r"<?(std|__gnu_cxx|core|alloc)::|operator (new|delete)|_ZN?K?St")
 _TOKEN = re.compile(
     r"\boperator ?(?:<=>|<<=?|>>=?|->\*?|\(\)|[<>]=?) ?|\(anonymous namespace\)|->|[<>()]|\w+|.",
     re.DOTALL,
@@ -124,7 +122,7 @@ def describe(frame: Frame | None, directory: str) -> str:
 def through(stack: Stack, frame: Frame | None) -> str:
     """Names the library function that `frame` called, which stands for all frames inside it."""
     position = stack.index(frame) if frame else 0
-    return f", through {short_name(stack[position - 1])}" if position else ""
+    return f", through {short_name(stack[position - 1]).replace('<...>', '')}" if position else ""
 
 
 def trace(stack: Stack, directory: str) -> list[str]:
@@ -157,6 +155,8 @@ def shortened(name: str) -> str:
         else:
             kept.append(token)
     short = re.sub(r" (const|volatile|&&?)(?=$|::| &)", "", "".join(kept)).strip()
+    if "<...>" in short and not short.startswith("<"):  # a template's name has its return type
+        short = short[short.partition("operator")[0].rfind(" ") + 1 :]
     return name if depth or not short else short
 
 
@@ -165,4 +165,4 @@ def bare_name(function: str) -> str:
     """The last part of a name, which is the same whether or not the call was inlined."""
     name = re.sub(r"::h[0-9a-f]{16}$", "", shortened(function)).replace("<...>", "")
     name = unversioned(name.rpartition("::")[2]).partition(".")[0]
-    return (name if name.startswith("operator") else name.rpartition(" ")[2]) or function
+    return name or function

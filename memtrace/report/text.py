@@ -88,8 +88,8 @@ class Page:
         title, sites = overview.largest_sites(report, most)
         if sites:
             yield Line(f"{title}:", BOLD)
-        for held, site in sites:
-            yield from self._site(held, site)
+        for row in sites:
+            yield from self._site(*row)
 
     def heading(self, finding: Finding) -> str:
         if len(self.report.processes) > 1 or self.verbose:
@@ -157,10 +157,10 @@ class Page:
         if hidden := len(dependents) - len(shown):
             yield Line(f"  indirectly lost with it: blocks from {counted(hidden, 'other line')}")
 
-    def _site(self, held: int, site: Site) -> Iterator[Line]:
+    def _site(self, held: int, site: Site, name: str) -> Iterator[Line]:
         error = "" if site.error_bytes is None else f" ± {size(site.error_bytes):<12}"
-        trend = f"  [{overview.trend(site)}]" if site.verdict else ""
-        yield Line(f"  {size(held):>12}{error}  {overview.site_name(site, self.directory)}{trend}")
+        trend = f" {overview.trend(site):<24}" if site.verdict else ""
+        yield Line(f"  {size(held):>12}{error}{trend}  {name}")
         if site.holder and (self.verbose or not all(map(frames.is_runtime, site.stack))):
             yield Line(f"{'':16}{explain.holder_chain(site.holder, self.directory)}", DIM)
 

@@ -116,11 +116,11 @@ def _table(report: Report) -> RenderableType:
     columns = [Column(title, justify="right", no_wrap=True) for title in titles]
     columns += [Column("verdict", no_wrap=True)] if sampled else []
     table = Table(*columns, Column("site", no_wrap=True, ratio=1), box=None, expand=True)
-    for held, site in overview.largest_sites(report, TABLE_ROWS)[1]:
+    for held, site, name in overview.largest_sites(report, TABLE_ROWS)[1]:
         second = size(site.error_bytes or 0) if sampled else f"{site.live_count:,}"
         cells = [size(held), second, f"{site.allocations:,}"]
         cells += [overview.trend(site)] if sampled else []
-        cells.append(printable(overview.site_name(site, report.directory)))
+        cells.append(printable(name))
         table.add_row(*map(Text, cells))  # a plain string would be read as markup
     summary = report.summary
     status = (

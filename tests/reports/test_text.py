@@ -15,11 +15,12 @@ from memtrace.report.model import Frame
         ("push<std::pair<int, int> >", "push<...>", "push"),
         (
             "void std::vector<int, std::allocator<int> >::_M_insert<int const&>(int const&)",
-            "void std::vector<...>::_M_insert<...>",
+            "std::vector<...>::_M_insert<...>",
             "_M_insert",
         ),
         ("(anonymous namespace)::name[abi:cxx11]()", "name", "name"),
         ("Map<int>::operator<(Map<int> const&) const", "Map<...>::operator<", "operator<"),
+        ("Log& operator<< <int>(Log&, int)", "operator<< <...>", "operator<< "),
         ("Task::operator()(int)", "Task::operator()", "operator()"),
         ("operator new[](unsigned long)", "operator new[]", "operator new[]"),
         ("<app::Pool<T> as core::Drop>::drop", "<app::Pool<...> as core::Drop>::drop", "drop"),
@@ -67,7 +68,7 @@ def test_library_frames_are_folded():
     saved = report(finding("leak", calls))
     page = text.layout(saved)
     assert "src/main.c:5: leak in compare\n" in page
-    assert "in compare, through std::vector<...>::resize\n" in page
+    assert "in compare, through std::vector::resize\n" in page
     assert "called from 2 library frames < sort (src/main.c:7) < main (src/main.c:90)\n" in page
     assert "msort" not in page
     assert "msort" in text.layout(saved, verbose=True)
@@ -91,8 +92,15 @@ def test_the_remedy_fits_the_way_that_the_block_was_made():
     assert "is destroyed" in remedy("std::vector<int>::resize(long)")
 
 
+def test_sites_behind_one_wrapper_name_their_callers():
+    sites = [site(stack(own("xmalloc", 3), own(name, 9))) for name in ("parse", "load")]
+    page = text.layout(report(sites=sites))
+    assert "src/main.c:3 in xmalloc < src/main.c:9 in parse\n" in page
+    assert "src/main.c:3 in xmalloc < src/main.c:9 in load\n" in page
+
+
 def test_sampled_sites_show_their_verdict_and_error():
     sampled = site(stack(), 3 << 20, verdict="too-early", error_bytes=1 << 20, growth_per_hour=2e7)
     page = text.layout(report(mode="sample", sites=[sampled]))
     assert "3.0 MiB ± 1.0 MiB" in page
-    assert "[too-early +19.1 MiB/h]" in page
+    assert "too-early +19.1 MiB/h" in page
