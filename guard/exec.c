@@ -182,5 +182,7 @@ EXPORT int system(const char *command) {
 
 EXPORT FILE *popen(const char *command, const char *mode) {
     before_shell();
-    return NEXT(popen)(command, mode);
+    FILE *stream = NEXT(popen)(command, mode);
+    descriptors_note_stream(CALLER, stream);
+    return stream;
 }

@@ -115,6 +115,7 @@ struct guard {
     _Alignas(128) long live;
     long padded, peak, padded_peak;
     _Alignas(128) u64 serials;
+    _Alignas(128) u64 freed_clock; /* all that has been freed; a freed block's age is in bytes */
     struct shard shards[RING_LANES];
 
     /* A forked child finds these pages zeroed. */
@@ -229,6 +230,10 @@ void say_summary(void);
 /* settings.c */
 const char *environment_value(char *const *environment, const char *name);
 void settings_read(const char *text);
+
+/* descriptors.c */
+void descriptors_start(void);
+void descriptors_note_stream(const struct caller *caller, void *stream);
 
 /* link.c */
 void link_open(const char *text, u32 parent);

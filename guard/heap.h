@@ -33,8 +33,8 @@ struct record {
             u32 thread, thread_serial;
         };
         struct {
-            u64 next; /* the slot that was freed after this one */
-            u32 freed, freed_at;
+            u64 freed_at;
+            u32 freed;
         };
     };
 };
@@ -49,7 +49,11 @@ struct span {
     bool fenced;
     u16 forks;                  /* how many lay behind the process when it last used the span */
     u64 mapping, mapping_bytes; /* of a huge block */
-    struct record records[];
+    _Alignas(64) struct span *next_queued;
+    u64 queued_at;
+    u32 freed; /* slots that no sweep has taken; roughly, since threads count without a lock */
+    bool held; /* by a shard, in its queue or for its sweep */
+    _Alignas(64) struct record records[];
 };
 
 /* Redzones are [front, start) and [end, rear). */
@@ -62,13 +66,11 @@ struct block {
 /* Rare paths get a copy, so that the common one can keep the original in registers. */
 #define COPY(block) ((struct block[]){*(block)})
 
-/* Freed slots of one size, oldest first. The queue is the quarantine: its head is reused only when
- * enough has been freed after it. */
+/* Spans of one size with freed slots in them, oldest first, and the one that is being swept. */
 struct queue {
-    u64 head;
-    struct record *tail;
-    struct span *fresh;
-    u64 fresh_used;
+    struct span *swept;
+    u64 next_slot;
+    struct span *head, *tail;
 };
 
 /* The part of the heap that goes with one lane of the ring, and is locked with it. */
@@ -77,7 +79,7 @@ struct shard {
     u64 frees;
     long live, padded; /* not yet added to the totals */
     u64 serial, last_serial;
-    u32 freed_clock; /* all that was freed here, in 16 bytes */
+    u64 freed_bytes; /* not yet added to the clock */
     u32 huge_waiting;
     u64 random;
     struct queue queues[CLASSES + 1];

@@ -12,7 +12,7 @@
 #include "guard.h"
 
 /* MEMTRACE_LINK is the socket's name, a secret, and a digit made of these flags. */
-enum { TICKS_AGREE = 1, HOLDS_ERRORS = 2 };
+enum { TICKS_AGREE = 1, HOLDS_ERRORS = 2, TRACKS_DESCRIPTORS = 4 };
 enum { NAME_BYTES = 32, SECRET_BYTES = 32, LINK_BYTES = NAME_BYTES + SECRET_BYTES + 1 };
 enum { LONGEST_LANE = 1 << 20, SHORTEST_LANE = 1 << 13 };
 
@@ -86,6 +86,8 @@ void link_open(const char *text, u32 parent) {
     if (!system_call(__NR_connect, connection, (long)&address, length, 0))
         hand_over_ring(connection, parent);
     system_call(__NR_close, connection, 0, 0, 0);
+    if (link_text[LINK_BYTES - 1] & TRACKS_DESCRIPTORS)
+        descriptors_start();
 }
 
 /* Whether memtrace can stop the process by ptrace, so that the guard need not wait for it. */

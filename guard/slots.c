@@ -1,99 +1,125 @@
-/* Finds a slot for a new block, and keeps freed slots in quarantine. A freed block is checked when
- * its slot is used again, which brings it into the cache once instead of twice. */
+/* Finds a slot for a new block, and keeps freed slots in quarantine.
+ *
+ * A span in which enough slots have been freed waits in a queue. Then it is swept: the slots that
+ * have served their time are checked and used again in address order, which keeps the program's
+ * data close together and its misses of the cache predictable. */
 #include <sys/mman.h>
 
 #include "guard.h"
 
-enum { MOST_STOLEN = 2048, HUGE_BLOCKS_KEPT = 8, LEAST_FENCED_WEIGHT = 512 };
+enum {
+    SHARE_WORTH_A_SWEEP = 8, /* one slot in so many */
+    CLOCK_STEP = 32 << 10,
+    HUGE_BLOCKS_KEPT = 8,
+    LEAST_FENCED_WEIGHT = 512,
+};
 
-HOT bool has_served_its_time(const struct shard *shard, const struct record *record) {
-    u64 age = (u32)(shard->freed_clock - record->freed_at);
-    return age * ALIGNMENT * (guard.writer.last_lane + 1) >= guard.settings.quarantine;
+HOT long age_of(const struct shard *shard, u64 moment) {
+    return guard.freed_clock + shard->freed_bytes - moment;
 }
 
-HOT bool is_queued(u64 slot, u32 class, struct block *block) {
-    return block_at(slot, block) && block->record->state == BLOCK_FREED &&
-           block->span->class == class;
+static __attribute__((noinline)) void enqueue(struct shard *shard, struct span *span) {
+    if (!REPLACE(span->held, false, true))
+        return;
+    struct queue *queue = &shard->queues[span->class];
+    span->queued_at = age_of(shard, 0);
+    span->next_queued = NULL;
+    STORE(*(queue->head ? &queue->tail->next_queued : &queue->head), span);
+    queue->tail = span;
 }
 
-static __attribute__((noinline)) void abandon_queue(struct call *call, struct queue *queue) {
-    report(call, (struct fault){.kind = FAULT_RECORDS, .address = queue->head}, NULL);
-    queue->head = 0;
+HOT void enqueue_if_worthwhile(struct shard *shard, struct span *span) {
+    if (UNLIKELY(span->freed > span->slots / SHARE_WORTH_A_SWEEP && !span->held))
+        enqueue(shard, span);
 }
 
-HOT bool dequeue(struct call *call, u32 class, bool at_once, struct block *block) {
+/* The extra quarter is for the slots that were freed soon after the span joined its queue. */
+static bool is_ripe(const struct shard *shard, const struct span *span) {
+    return span && age_of(shard, span->queued_at) > (long)guard.settings.quarantine / 4 * 5;
+}
+
+static struct span *dequeue(struct call *call, struct queue *queue) {
+    struct span *span = queue->head;
+    if (span && span->self != span) {
+        report(call, (struct fault){.kind = FAULT_RECORDS, .address = (u64)span}, NULL);
+        return queue->head = NULL;
+    }
+    queue->head = span ? span->next_queued : NULL;
+    return span;
+}
+
+/* Memory that one thread allocates and another frees would otherwise never come back. */
+static struct span *steal(struct call *call, u32 class) {
+    struct span *span = NULL;
+    for (u32 index = 0; index <= guard.writer.last_lane && !span; index++) {
+        struct queue *queue = &guard.shards[index].queues[class];
+        struct lane *lane = &guard.writer.lanes[index];
+        if (is_ripe(call->shard, LOAD(queue->head)) && lane_claim(lane, thread.id)) {
+            span = dequeue(call, queue);
+            lane_release(lane);
+        }
+    }
+    return span;
+}
+
+static __attribute__((noinline)) bool begin_sweep(struct call *call, u32 class) {
     struct queue *queue = &call->shard->queues[class];
-    if (!queue->head)
+    struct span *span = queue->swept;
+    if (span && span->self == span) {
+        STORE(span->held, false);
+        enqueue_if_worthwhile(call->shard, span);
+    }
+    span = is_ripe(call->shard, queue->head) ? dequeue(call, queue) : steal(call, class);
+    queue->swept = span = span ?: span_create(class);
+    queue->next_slot = 0;
+    if (span)
+        span->held = true, span->freed = 0;
+    return span;
+}
+
+HOT bool is_reusable(struct call *call, struct span *span, u64 index, struct block *block) {
+    if (age_of(call->shard, span->records[index].freed_at) < (long)guard.settings.quarantine)
+        return span->freed++, false;
+    if (UNLIKELY(!block_in(span, index, block))) {
+        report(call, (struct fault){.kind = FAULT_RECORDS, .address = (u64)block->record}, NULL);
         return false;
-    if (UNLIKELY(!is_queued(queue->head, class, block)))
-        return abandon_queue(call, queue), false;
-    if (!at_once && !has_served_its_time(call->shard, block->record))
-        return false;
-    block_prefetch(queue->head = block->record->next);
+    }
     if (UNLIKELY(!block_is_intact(block, BLOCK_FREED)))
         report_damage(call, COPY(block));
     return true;
 }
 
-/* Memory that one thread allocates and another frees would otherwise never come back. */
-static void steal(struct call *call, struct shard *victim, u32 class) {
-    struct queue *from = &victim->queues[class], *to = &call->shard->queues[class];
-    struct record *last = NULL;
-    struct block block;
-    u64 first = from->head;
-    for (u32 count = 0; count < MOST_STOLEN && is_queued(from->head, class, &block) &&
-                        has_served_its_time(victim, block.record);
-         count++) {
-        last = block.record;
-        last->freed_at = call->shard->freed_clock - (1u << 31);
-        from->head = last->next;
-    }
-    if (!last)
-        return;
-    last->next = to->head;
-    if (!to->head)
-        to->tail = last;
-    to->head = first;
-}
-
-static bool steal_from_any(struct call *call, u32 class, struct block *block) {
-    for (u32 index = 0; index <= guard.writer.last_lane; index++) {
-        struct shard *victim = &guard.shards[index];
-        struct lane *lane = &guard.writer.lanes[index];
-        if (!is_queued(LOAD(victim->queues[class].head), class, block) ||
-            !has_served_its_time(victim, block->record) || !lane_claim(lane, thread.id))
-            continue;
-        steal(call, victim, class);
-        lane_release(lane);
-        if (dequeue(call, class, false, block))
-            return true;
-    }
+HOT bool take_swept(struct call *call, u32 class, struct block *block) {
+    struct queue *queue = &call->shard->queues[class];
+    do {
+        struct span *span = queue->swept;
+        while (LIKELY(span && span->self == span && queue->next_slot < span->slots)) {
+            u64 index = queue->next_slot++;
+            u8 state = LOAD(span->records[index].state);
+            if (state == BLOCK_NONE ||
+                (state == BLOCK_FREED && is_reusable(call, span, index, block))) {
+                block->span = span;
+                block->record = &span->records[index];
+                block->slot = span->base + index * span->slot_bytes;
+                __builtin_prefetch(block->record + 8, 1);
+                __builtin_prefetch((char *)block->slot + 4 * span->slot_bytes, 1);
+                __builtin_prefetch((char *)block->slot + 4 * span->slot_bytes + 64, 1);
+                return true;
+            }
+        }
+    } while (begin_sweep(call, class));
     return false;
 }
 
-static __attribute__((noinline)) bool take_unused(struct call *call, u32 class,
-                                                  struct block *block) {
-    struct queue *queue = &call->shard->queues[class];
-    struct span *span = queue->fresh;
-    if (!span || span->self != span || queue->fresh_used >= span->slots) {
-        if (steal_from_any(call, class, block))
-            return true;
-        if (!(span = span_create(class)))
-            return dequeue(call, class, true, block);
-        queue->fresh = span, queue->fresh_used = 0;
-    }
-    block->span = span;
-    block->record = &span->records[queue->fresh_used];
-    block->slot = span->base + queue->fresh_used++ * span->slot_bytes;
-    return true;
-}
-
 static bool unmap_oldest_huge(struct call *call) {
-    struct block block;
-    if (!dequeue(call, HUGE_CLASS, true, &block))
+    struct span *span = dequeue(call, &call->shard->queues[HUGE_CLASS]);
+    if (!span)
         return call->shard->huge_waiting = 0, false;
+    struct block block;
+    if (block_in(span, 0, &block) && !block_is_intact(&block, BLOCK_FREED))
+        report_damage(call, &block);
     call->shard->huge_waiting--;
-    span_destroy_huge(block.span);
+    span_destroy_huge(span);
     return true;
 }
 
@@ -118,7 +144,7 @@ static __attribute__((noinline)) bool take_fenced(struct call *call, u64 size, u
         u64 lead = below ? PAGE : (bytes - body) & -(u64)PAGE;
         if (!take_huge(call, bytes, lead, alignment > PAGE ? alignment : PAGE, true, block))
             return false;
-    } else if (!dequeue(call, class, false, block) && !take_unused(call, class, block)) {
+    } else if (!take_swept(call, class, block)) {
         return false;
     }
     block_place(block, block->slot + (below ? PAGE : block->span->slot_bytes - body), size);
@@ -145,10 +171,8 @@ FAST bool slot_take(struct call *call, u64 size, u64 alignment, bool growing, st
             !take_huge(call, lead + body, lead, alignment, false, &found))
             return false;
         *block = found;
-    } else if (!dequeue(call, class_for(bytes), false, block)) {
-        if (!take_unused(call, class_for(bytes), &found))
-            return false;
-        *block = found;
+    } else if (!take_swept(call, class_for(bytes), block)) {
+        return false;
     }
     block_place(block, round_up(block->slot + before, alignment), size);
     return true;
@@ -160,7 +184,7 @@ static __attribute__((noinline)) void give_back_pages(struct call *call, struct 
     if (span->fenced) {
         fence_count(span, -1);
         fence_close(span, block.slot, block.slot + span->slot_bytes);
-        call->shard->freed_clock += LEAST_FENCED_WEIGHT / ALIGNMENT;
+        call->shard->freed_bytes += LEAST_FENCED_WEIGHT;
     } else {
         system_call(__NR_madvise, span->mapping, span->mapping_bytes, MADV_DONTNEED, 0);
     }
@@ -175,13 +199,15 @@ FAST void slot_retire(struct call *call, struct block *block) {
         give_back_pages(call, *block);
     else if (guard.settings.fill_freed)
         paint(block->start, round_up(block->end, ALIGNMENT), guard.settings.fill_freed_byte);
-    shard->freed_clock += (block->end - block->start) / ALIGNMENT + 3;
+    shard->freed_bytes +=
+        block->span->class == HUGE_CLASS ? 0 : block->end - block->start + 2 * ALIGNMENT;
+    if (UNLIKELY(shard->freed_bytes > CLOCK_STEP)) {
+        ADD(guard.freed_clock, shard->freed_bytes);
+        shard->freed_bytes = 0;
+    }
     record->freed = call->stack;
-    record->freed_at = shard->freed_clock;
-    record->next = 0;
+    record->freed_at = age_of(shard, 0);
     STORE(record->state, BLOCK_FREED);
-
-    struct queue *queue = &shard->queues[block->span->class];
-    *(queue->head ? &queue->tail->next : &queue->head) = block->slot;
-    queue->tail = record;
+    block->span->freed++;
+    enqueue_if_worthwhile(shard, block->span);
 }

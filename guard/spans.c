@@ -4,7 +4,7 @@
 
 #include "guard.h"
 
-enum { FIRST_ARENA = 2 << 20, HUGE_PAGE = 2 << 20, GRANULES_IN_LEAF = 1 << (32 - GRANULE_BITS) };
+enum { FIRST_ARENA = 2 << 20, GRANULES_IN_LEAF = 1 << (32 - GRANULE_BITS) };
 
 struct pool {
     struct range *arena;
@@ -56,16 +56,12 @@ void *map_private(u64 bytes) {
 
 static bool pool_grow(struct pool *pool) {
     bool is_heap = pool != &record_pool;
-    u64 bytes = round_up(pool->mapped < 32 << 20 ? pool->mapped * 3 : pool->mapped / 4, HUGE_PAGE),
+    u64 bytes =
+            round_up(pool->mapped < 32 << 20 ? pool->mapped * 3 : pool->mapped / 4, FIRST_ARENA),
         start;
     for (bytes += FIRST_ARENA; !(start = map_walled(bytes)); bytes = round_up(bytes / 2, GRANULE))
         if (bytes <= FIRST_ARENA)
             return false;
-    /* Page faults would be most of the cost of a growing heap; a small one stays small. */
-    if (pool->mapped && pool != &fenced_pool)
-        system_call(__NR_madvise, start, bytes, MADV_HUGEPAGE, 0);
-    else
-        system_call(__NR_madvise, start, bytes, MADV_NOHUGEPAGE, 0);
     struct range *arena = new_range(start, start + bytes, is_heap);
     if (!arena)
         return false;
@@ -125,17 +121,19 @@ struct span *span_create(u32 class) {
     span->class = class, span->fenced = fenced;
     if (fenced)
         fence_close(span, base, base + bytes);
+    else if (slot_bytes < PAGE && plain_pool.mapped > FIRST_ARENA) /* one call for 16 page faults */
+        system_call(__NR_madvise, base, bytes, MADV_POPULATE_WRITE, 0);
     return enter_in_directory(base, base + bytes, span) ? span : NULL;
 }
 
-/* Spare spans are linked through their one record. Whoever finds the list busy does without. */
+/* Whoever finds the list of spares busy does without. */
 static struct span *exchange_spare(struct span *given) {
     if (__atomic_test_and_set(&spares_locked, __ATOMIC_ACQUIRE))
         return NULL;
     struct span *first = spare_huge_spans;
     if (given)
-        given->records->next = (u64)first;
-    spare_huge_spans = given ? given : first ? (struct span *)first->records->next : NULL;
+        given->next_queued = first;
+    spare_huge_spans = given ? given : first ? first->next_queued : NULL;
     __atomic_clear(&spares_locked, __ATOMIC_RELEASE);
     return first;
 }
@@ -165,7 +163,8 @@ void span_destroy_huge(struct span *span) {
     u64 mapping = span->mapping, bytes = span->mapping_bytes;
     enter_in_directory(span->base & -(u64)GRANULE, span->base + span->slot_bytes + PAGE, NULL);
     *span->records = (struct record){0};
-    span->mapping_bytes = span->slots = 0;
+    span->mapping_bytes = span->slots = span->freed = 0;
+    span->held = false;
     system_call(__NR_munmap, mapping, bytes, 0, 0);
     exchange_spare(span);
 }
@@ -215,7 +214,6 @@ FAST void block_prefetch(u64 address) {
     const char *slot = (const char *)span->base + index * span->slot_bytes;
     __builtin_prefetch(&span->records[index], 1);
     __builtin_prefetch(slot, 1);
-    __builtin_prefetch(slot + span->slot_bytes / 2, 1);
     __builtin_prefetch(slot + span->slot_bytes - 1, 1);
 }
 

@@ -26,7 +26,7 @@ RECORD = np.dtype(
 )
 
 _VERSION = 0x316472617567
-_SPAN = struct.Struct("4Q8xIB?2x2Q")
+_SPAN = struct.Struct("4Q8xIB?2x2Q64x")
 _STACK = struct.Struct("20xHB?")
 _RANGES_AT = 48 + 17 * 8 + 4096
 _MOST_RANGES = _MOST_FAULTS = 1024

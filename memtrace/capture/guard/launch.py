@@ -15,17 +15,18 @@ from memtrace.capture.ring.layout import ticks_agree
 from memtrace.errors import MemtraceError
 from memtrace.process.keeper.spawn import Command
 
-_TICKS_AGREE, _HOLDS_ERRORS = 1, 2
+_TICKS_AGREE, _HOLDS_ERRORS, _TRACKS_DESCRIPTORS = 1, 2, 4
 _USE_PROBES = "run it as root with --no-guard, which uses eBPF"
 
 
 class GuardLaunch:
-    def __init__(self, settings: Settings, holds_errors: bool = False) -> None:
+    def __init__(self, settings: Settings, holds_errors: bool = False, fds: bool = False) -> None:
         """`holds_errors`: a thread stops for the keeper after an error, so gdb can take over."""
         self.settings = settings
         self.began = time.monotonic_ns()
         self.switchboard = Switchboard()
         self._flags = _TICKS_AGREE * ticks_agree() | _HOLDS_ERRORS * holds_errors
+        self._flags |= _TRACKS_DESCRIPTORS * fds
 
     def prepare(self, command: Command) -> Command:
         """Adds the guard to the environment, or refuses a program that would not load it."""

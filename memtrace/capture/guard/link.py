@@ -12,7 +12,7 @@ from memtrace.capture.image import Image
 from memtrace.capture.ring.reader import Note, RingReader
 
 _GAPS: dict[int, str] = {
-    Remark.OWN_MALLOC: "it uses an allocator of its own, which the guard cannot check; use --no-guard",
+    Remark.OWN_MALLOC: "it uses an allocator of its own, unknown to the guard; use --no-guard",
     Remark.UNGUARDED_SHELL: "it cleared its environment and ran a shell command without the guard",
 }
 _UNFENCED = "too many blocks were live to fence them all; the others had redzones only"

@@ -19,6 +19,7 @@ UNCHECKED_WITHOUT_FENCES: tuple[str, ...] = (
 class GuardSource(Source):
     name = "guard"
     judges_frees = False
+    sees_descriptors = True
     drain_when_idle = 0.005
     drain_when_busy = 0.002
 

@@ -27,7 +27,7 @@ def run_with_guard(
     _refuse_what_needs_probes(settings)
     guard_settings.values.setdefault("depth", settings.depth)
     keeper = Keeper()
-    guard = GuardLaunch(guard_settings, holds_errors=settings.gdb)
+    guard = GuardLaunch(guard_settings, holds_errors=settings.gdb, fds=settings.fds)
 
     def make_tracer(spawned: Spawned) -> Tracer:
         if spawned.traced:
