@@ -8,7 +8,7 @@ struct contact {
     struct contact *next;
 };
 
-static char *title; /* still reachable at exit: no finding */
+char *title; /* still reachable at exit: no finding */
 
 static struct contact *add_contact(struct contact *book, const char *line) {
     char *name = strdup(line);

@@ -113,6 +113,7 @@ class Growth:
     def _is_holding(self, live: Estimates, past: Past, span: float) -> Flags:
         share = np.where(np.isin(live.sites, self._holding), 1 / 16, 1 / 2)
         holding: Flags = past.floor[past.row(span / 2)] > share * past.level[-1]
+        holding &= ~(past.floor < past.level / 16)[past.row(span) :].any(axis=0)  # it has emptied
         self._holding = live.sites[holding]
         return holding
 
