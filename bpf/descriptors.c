@@ -93,7 +93,9 @@ int on_call_return(struct bpf_raw_tracepoint_args *tracepoint) {
 
     struct change change;
     struct event event = {.family = FAMILY_DESCRIPTOR, .detail = *number};
-    event.kind = describe_change(&change, registers.call, arguments, tracepoint->args[1]);
+    u64 ids = bpf_get_current_pid_tgid();
+    event.kind = describe_change(&change, registers.call, arguments, tracepoint->args[1],
+                                 ids >> 32 == (u32)ids);
     if (event.kind == DESCRIPTOR_CLOSED) {
         event.address = change.first, event.size = change.last;
         send_event(slot, &event);

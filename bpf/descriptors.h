@@ -17,7 +17,7 @@ enum descriptor_event {
     DESCRIPTOR_CLOSED,   /* every number from `address` to `size` */
     DESCRIPTOR_REPLACED, /* closed if it was open, and opened, in one step */
     DESCRIPTOR_INHERITED,
-    DESCRIPTOR_UNLISTED, /* the guard could not find out which were inherited */
+    DESCRIPTOR_UNSHARED, /* this thread has a table of its own from now on */
 };
 
 /* x86-64's numbers. BPF is compiled without the kernel's headers. */
@@ -40,6 +40,7 @@ enum system_call {
     CALL_MQ_OPEN = 240,
     CALL_INOTIFY_INIT = 253,
     CALL_OPENAT = 257,
+    CALL_UNSHARE = 272,
     CALL_SIGNALFD = 282,
     CALL_TIMERFD_CREATE = 283,
     CALL_EVENTFD = 284,
@@ -83,6 +84,8 @@ enum {
     IOCTL_KVM_MACHINE = 0xae01,
     IOCTL_KVM_PROCESSOR = 0xae41,
     CLONE_GIVES_PIDFD = 0x1000,
+    UNSHARES_TABLE = 0x400,
+    RANGE_UNSHARES_TABLE = 2,
     RANGE_IS_ONLY_MARKED = 4,
     SECCOMP_GIVES_LISTENER = 8,
     RING_IS_ONLY_REGISTERED = 1 << 15,
@@ -171,7 +174,8 @@ CHANGE_INLINE enum descriptor_event opened_in(struct extent *extent, u64 address
 
 /* `result` is the kernel's: a negated error number on failure. */
 CHANGE_INLINE enum descriptor_event describe_change(struct change *change, u64 call,
-                                                    const u64 *arguments, long result) {
+                                                    const u64 *arguments, long result,
+                                                    int in_main_thread) {
     *change = (struct change){.first = NO_NUMBER_YET};
     if (call == CALL_CLOSE && result != ERROR_NOT_OPEN) { /* it closes even if it fails */
         change->first = change->last = (u32)arguments[0];
@@ -179,6 +183,11 @@ CHANGE_INLINE enum descriptor_event describe_change(struct change *change, u64 c
     }
     if (result < 0)
         return DESCRIPTOR_UNCHANGED;
+    if (!in_main_thread && ((call == CALL_UNSHARE && arguments[0] & UNSHARES_TABLE) ||
+                            (call == CALL_CLOSE_RANGE && arguments[2] & RANGE_UNSHARES_TABLE))) {
+        change->first = 0;
+        return DESCRIPTOR_UNSHARED;
+    }
     u64 clone_arguments[2];
     switch (call) {
     case CALL_CLOSE_RANGE:

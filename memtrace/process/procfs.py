@@ -58,6 +58,12 @@ def kilobytes(thread: int, *names: str) -> int:
     return sum(int(fields.get(name, "0").removesuffix("kB")) for name in names)
 
 
+def session(pid: int) -> int | None:
+    with suppress(OSError):
+        return os.getsid(pid)
+    return None
+
+
 def children(pid: int) -> list[int]:
     return [
         int(child) for each in threads(pid) for child in read(pid, f"task/{each}/children").split()

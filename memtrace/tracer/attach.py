@@ -16,9 +16,11 @@ from memtrace.tracer import signals
 from memtrace.tracer.launch import closing_on_failure, conclude
 
 if TYPE_CHECKING:
+    from memtrace.tracer.traced import Traced
     from memtrace.tracer.tracer import Tracer
 
 _MOST_CHILDREN_NAMED = 8
+_TIME_TO_BECOME_A_DAEMON = 1.0
 
 
 def check_targets(pids: Sequence[int]) -> None:
@@ -70,8 +72,7 @@ def begin(tracer: Tracer, pids: Sequence[int]) -> None:
             tracer.attach(pid)
         except UntraceableError as error:
             raise MemtraceError(f"cannot check process {pid}: {error}") from None
-    for notice in tracer.keeper.notices(0):
-        tracer.serve(notice)
+    tracer.serve_notices()
     names = ", ".join(f"{pid} ({procfs.program(procfs.live_thread(pid) or pid)})" for pid in pids)
     tracer.output.say(f"tracing {names}; Ctrl-C ends it")
     missed = [
@@ -90,4 +91,11 @@ def begin(tracer: Tracer, pids: Sequence[int]) -> None:
 def has_targets(tracer: Tracer) -> bool:
     """A target that turns into a daemon lives on in its fork."""
     running = None in tracer.statuses.values() and bool(tracer.followed)
-    return running or any(traced.named for traced in tracer.traced.values())
+    return running or any(_may_be_daemon(traced) for traced in tracer.traced.values())
+
+
+def _may_be_daemon(traced: Traced) -> bool:
+    """A daemon starts a session of its own, just after its fork."""
+    if not traced.named or time.monotonic() - traced.born < _TIME_TO_BECOME_A_DAEMON:
+        return traced.named
+    return procfs.session(traced.image.pid) != traced.first_session

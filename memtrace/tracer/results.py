@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,14 @@ class Results:
 
     def add_gap(self, pid: int, program: str, reason: str) -> None:
         self.gaps[f"{program or 'process'} (pid {pid}): {reason}"] = None
+
+    def extend_history(self, running: Iterable[Traced]) -> None:
+        if self.history.is_due(seconds := self.seconds):
+            by_site = np.zeros(len(self.stacks), np.int64)
+            for table in (table for traced in running for table in traced.ledger.tables):
+                live = table.live_bytes_by_site()[: len(by_site)]
+                by_site[: len(live)] += live
+            self.history.add(seconds, by_site)
 
     def copy(self) -> "Results":
         twin = copy.copy(self)

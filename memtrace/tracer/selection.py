@@ -10,9 +10,8 @@ from memtrace.tracer.settings import Settings
 _SYSTEM_FOLDERS = ("/usr/", "/bin/", "/sbin/", "/lib/", "/lib64/")
 
 
-def is_picked(image: Image, settings: Settings) -> bool:
+def is_picked(paths: list[str], settings: Settings) -> bool:
     """By its path, or the name that it was called by: python3 is a link to python3.11."""
-    paths = (image.program, image.arguments[0])
     names = (*paths, *(PurePath(path).name for path in paths))
     return not settings.only or any(
         fnmatchcase(name, glob) for glob in settings.only for name in names

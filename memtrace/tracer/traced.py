@@ -13,7 +13,9 @@ from memtrace.analysis.reachability import Blocks
 from memtrace.analysis.table import SITE_TOTALS
 from memtrace.capture.image import Image
 from memtrace.capture.source import Source
+from memtrace.process import procfs
 from memtrace.report.model import Process
+from memtrace.tracer import bad_frees
 from memtrace.tracer.sites import is_judged
 
 
@@ -33,6 +35,8 @@ class Traced:
         self.leaks_count = True  # false for a child program of the system's
         self.faults: dict[tuple[object, ...], list[Fault]] = {}
         self.modules_checked = 0
+        self.first_session = procfs.session(image.pid)  # of its oldest traced ancestor
+        self.born = time.monotonic()
         self.lineage: Lineage = parent.lineage if parent else Lineage()
         self.inherited_until = self.shared_until = time.monotonic_ns() if parent else 0
         self._source = source
@@ -46,6 +50,27 @@ class Traced:
         judge = functools.cache(functools.partial(is_judged, self.image))
         whole = whole and self._source.sees_every_block
         self.ledger = Ledger(whole, judge if self._source.judges_frees else None)
+
+    def add_leak_gap(self, reason: str) -> None:
+        """Leaks of a system program are no findings anyway, and `yes | head` ends by a signal."""
+        if self.leaks_count:
+            self.image.gaps.append(reason)
+
+    def collect_faults(self) -> list[Fault]:
+        """Take the faults of the table and the source. Returns those unlike any before."""
+        faults, self.image.faults = [*self.ledger.take_faults(), *self.image.faults], []
+        news = []
+        for fault in bad_frees.confirm(self.image, faults):
+            key = fault.kind, fault.allocated, fault.freed, fault.detected
+            alike = self.faults.setdefault(key, [])
+            if not alike:
+                news.append(fault)
+            # The table goes on counting in the first, so repeats are summed in a second.
+            if len(alike) < 2:
+                alike.append(fault)
+            else:
+                alike[1].count += fault.count
+        return news
 
     def site_totals(self) -> NDArray[np.void]:
         """Blocks that came through fork are the parent's to count."""

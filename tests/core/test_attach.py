@@ -162,6 +162,13 @@ def test_the_target_runs_on_after_sigkill(target, seed):
     assert target.finish().status == 0
 
 
+def test_attach_ends_with_its_target_though_a_child_lives_on(target):
+    tracer = trace("attach", target.pid)
+    tell(target, "start a child")
+    target.finish()
+    assert tracer.wait().status == 0
+
+
 def test_a_stopped_process_stays_stopped(target):
     target.signal(signal.SIGSTOP)
     wait_until(lambda: procfs.status(target.pid)["State"][0] == "T")

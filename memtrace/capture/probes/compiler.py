@@ -70,7 +70,7 @@ class Compilation:
             )
         with suppress(OSError), replacing(cache_folder() / self._name) as cached:
             cached.write(answer)
-        self._code = outcome
+        self._code = dict(outcome)
         return self._code
 
 

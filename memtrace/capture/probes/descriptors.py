@@ -38,7 +38,6 @@ class CallProgram(Program):
     """With rings of its own, so that it can run beside any source of heap events."""
 
     def __init__(self, depth: int) -> None:
-        require_probes()
         compilation = Compilation("descriptors.c", ["on_call_return"], depth)
         self.depth = depth
         try:
@@ -63,6 +62,10 @@ class CallSource(RingSource):
     program: CallProgram
 
     def __init__(self, keeper: Keeper, depth: int) -> None:
+        try:
+            require_probes()
+        except NoProbesError as error:
+            raise NoProbesError(f"--fds watches system calls here, but {error}") from None
         super().__init__(CallProgram(depth), keeper)
         self.walks.function_number("syscall")
         self._has_kernels_pids = Path("/proc/self/ns/pid").stat().st_ino == _FIRST_NAMESPACE_INODE
