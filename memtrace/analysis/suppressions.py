@@ -27,6 +27,12 @@ _BUILT_ON = {
     "valloc": "memalign",
 }
 _ALLOCATORS = ("malloc", "calloc", "realloc", "memalign", "_Znwm", "_Znam")
+_NEW = {
+    f"{operator}{aligned}{nothrow}"
+    for operator in ("_Znwm", "_Znam")
+    for aligned in ("", "St11align_val_t")
+    for nothrow in ("", "RKSt9nothrow_t")
+}
 _RELEASERS = ("free", "realloc", "_ZdlPv", "_ZdaPv", "_ZdlPvm", "_ZdaPvm")
 _OPERATORS = {"_Znw": "operator new", "_Zna": "operator new[]"}
 
@@ -133,10 +139,11 @@ def _stacks(finding: Finding, view: View) -> Iterator[Iterable[Frame]]:
     if view in ("origin", "access"):
         yield origin(finding) if view == "origin" else finding.stacks.detected
         return
-    # new[] jumps to new, and delete to free, leaving no frame for the probes to see.
+    # The forms of new call one another, and delete jumps to free, so which one ran is not sure.
     if view == "allocation":
         symbol, stack = finding.allocated_by, finding.stacks.allocated
-        names = {symbol, symbol.replace("_Znw", "_Zna")} if symbol else {*_ALLOCATORS}
+        names = {symbol} if symbol else {*_ALLOCATORS}
+        names |= _NEW if names & _NEW else set()
     else:
         names, stack = {finding.released_by or "free", *_RELEASERS}, finding.stacks.detected
     for name in names:

@@ -171,7 +171,9 @@ def render(report: Report) -> bytes:
 def _entry_text(finding: Finding) -> str:
     if word := _LEAK_WORDS.get(finding.kind):
         header = ["Memcheck:Leak", f"match-leak-kinds: {word}"]
-        allocator = (finding.allocated_by or "*").replace("_Znw", "_Zn?")  # new[] may look like new
+        # Valgrind may see another form of new, or of the aligned allocators.
+        allocator = re.sub(r"^_Zn.*", "_Zn*", finding.allocated_by or "*")
+        allocator = "*align*" if "align" in allocator else allocator
         lines, stack = [f"fun:{allocator}"], finding.stacks.allocated
     elif finding.kind in _FREES:
         header = ["Memcheck:Free"]
