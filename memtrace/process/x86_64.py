@@ -39,6 +39,7 @@ class Syscall(IntEnum):
     SETGROUPS = 116
     SETFSUID = 122
     SETFSGID = 123
+    MUNLOCK = 150
     PRCTL = 157
     FUTEX = 202
     RESTART = 219

@@ -60,18 +60,10 @@ def attach(
 
 def begin(tracer: Tracer, pids: Sequence[int]) -> None:
     """Attach to each, and say so once events flow."""
-    from memtrace.capture.source import UntraceableError
-
-    for pid in pids:
-        if pid in tracer.followed:
-            continue
-        tracer.keeper.attach(pid)
-        if user := user_of(pid):
-            tracer.output.attached_to(pid, user)
-        try:
-            tracer.attach(pid)
-        except UntraceableError as error:
-            raise MemtraceError(f"cannot check process {pid}: {error}") from None
+    first = pids[0]
+    pids = [pid for pid in pids if pid in tracer.followed or _attach_unless_ended(tracer, pid)]
+    if not pids:
+        raise MemtraceError(f"process {first} has exited")
     tracer.serve_notices()
     names = ", ".join(f"{pid} ({procfs.program(procfs.live_thread(pid) or pid)})" for pid in pids)
     tracer.output.say(f"tracing {names}; Ctrl-C ends it")
@@ -86,6 +78,28 @@ def begin(tracer: Tracer, pids: Sequence[int]) -> None:
         note = f"children that were already running are not traced: {shown}{more}; name them too"
         tracer.output.say(note)
         tracer.results.notes[note] = None
+
+
+def _attach_unless_ended(tracer: Tracer, pid: int) -> bool:
+    """A worker that ends meanwhile is a gap, and no reason to leave the others unchecked."""
+    from memtrace.capture.source import UntraceableError
+
+    try:
+        tracer.keeper.attach(pid)
+        if user := user_of(pid):
+            tracer.output.attached_to(pid, user)
+        tracer.attach(pid)
+    except MemtraceError as error:
+        fate = tracer.keeper.fate(pid)
+        if fate == "executed":  # the new program is taken up at its notice
+            return True
+        if fate == "ended" or procfs.live_thread(pid) is None:
+            tracer.results.add_gap(pid, "", "it ended before it could be traced")
+            return False
+        if isinstance(error, UntraceableError):
+            raise MemtraceError(f"cannot check process {pid}: {error}") from None
+        raise
+    return True
 
 
 def has_targets(tracer: Tracer) -> bool:

@@ -40,7 +40,6 @@ def at_exit(tracer: Tracer, traced: Traced, notice: Exiting) -> None:
         except ProcessLookupError:
             without_scan(tracer, traced, notice.status, crashed=False)
             return
-        scan.reach.probable = not notice.every_thread_seen
         tracer.on_scan(traced, scan)
     tracer.end(traced)
 

@@ -15,7 +15,7 @@ from memtrace.capture.probes.walks import StackIds, Walks
 from memtrace.capture.source import Source, UntraceableError
 from memtrace.process.keeper.client import Keeper
 
-_PAUSE_TO_MOVE = 0.25
+_LONGEST_PAUSE_TO_MOVE = 30.0
 _LOADER_STATE_OFFSET = 24  # of r_state in struct r_debug
 
 
@@ -118,7 +118,7 @@ class RingSource(Source):
         watch = self.watches[image.pid]
         self.program.on_probe(multi=False)  # takes a while, so before the pause
         # In a pause, no call can fall between the old probes and the new.
-        paused = self.keeper.pause(image.pid, _PAUSE_TO_MOVE)
+        paused = self.keeper.pause(image.pid, min(self.keeper.patience, _LONGEST_PAUSE_TO_MOVE))
         if (anchor := self.keeper.choose_anchor(image.pid)) is None:
             return  # the whole process is exiting
         try:

@@ -6,11 +6,19 @@ import select
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from memtrace.errors import MemtraceError
 from memtrace.process import procfs
-from memtrace.process.keeper.messages import Channel, Hold, Notice, Reply, ThreadState
+from memtrace.process.keeper.messages import (
+    Channel,
+    Executed,
+    Gone,
+    Hold,
+    Notice,
+    Reply,
+    ThreadState,
+)
 from memtrace.process.keeper.server import Server
 from memtrace.process.keeper.spawn import Command, Spawned
 
@@ -26,6 +34,7 @@ class Keeper:
         A held thread goes on by itself after `patience` seconds. While `overloaded`, which runs
         in the keeper, is true, busy threads are held for the reader.
         """
+        self.patience = patience
         self.holds_for_ever = patience == math.inf
         procfs.require_own_namespace()
         ours, theirs = socket.socketpair()
@@ -51,6 +60,14 @@ class Keeper:
 
     def is_traced(self, pid: int) -> bool:
         return bool(self._ask("is_traced", pid))
+
+    def fate(self, pid: int) -> Literal["ended", "executed"] | None:
+        """What a process has done that the notices taken so far do not tell."""
+        is_exiting = self._ask("is_exiting", pid)
+        coming = {type(notice) for notice in self._notices if notice.pid == pid}
+        if is_exiting or Gone in coming:
+            return "ended"
+        return "executed" if Executed in coming else None
 
     def release(self, hold: Hold) -> None:
         self._order("release", *hold.threads)

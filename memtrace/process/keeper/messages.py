@@ -66,7 +66,6 @@ class Exiting(NamedTuple):
     status: int
     crashed: bool
     threads: list[ThreadState]  # the exiting thread first
-    every_thread_seen: bool = True
 
 
 class Gone(NamedTuple):

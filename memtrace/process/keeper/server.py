@@ -18,6 +18,7 @@ from memtrace.process.keeper.spawn import Command, Spawned, spawn
 from memtrace.process.keeper.stops import Process, Stops
 
 _BRAKE_INTERVAL = 0.005
+_TIME_TO_FINISH_A_CALL = 0.1
 _SAME_SIGNAL_WITHIN = 0.5
 
 
@@ -69,6 +70,11 @@ class Server:
 
     def is_traced(self, pid: int) -> bool:
         return pid in self._stops.processes
+
+    def is_exiting(self, pid: int) -> bool:
+        self._stop_all(pid, _TIME_TO_FINISH_A_CALL)  # an exit or exec may be under way
+        self.resume(pid)
+        return pid in self._stops.processes and self._stops.processes[pid].exiting is not None
 
     def release(self, *threads: int) -> None:
         for thread in threads:

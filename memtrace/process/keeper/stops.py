@@ -45,7 +45,6 @@ class Process:
     last_states: list[ThreadState] = field(default_factory=list)  # of threads that exit killed
     exiting: "Thread | None" = None
     anchor: int | None = None
-    every_thread_seen: bool = True
 
 
 @dataclass(eq=False)
@@ -55,6 +54,8 @@ class Thread:
     restarter: Restarter
     stop: Literal["running", "stopped", "job-stopped"] = "running"
     hold_signal_unblocked: bool = False
+    # A thread that is killed just as we resume it from one stop runs past its exit stop.
+    resumed_with: ThreadState | None = None
 
     def state(self) -> ThreadState:
         return ThreadState(self.id, ptrace.registers(self.id), ptrace.vector_registers(self.id))
@@ -122,6 +123,7 @@ class Stops:
         if thread.stop == "running" or thread.id in self.held or paused:
             return
         with suppress(ProcessLookupError):
+            thread.resumed_with = thread.state()
             (ptrace.listen if thread.stop == "job-stopped" else ptrace.resume)(thread.id)
         thread.stop = "running"
 
@@ -145,6 +147,7 @@ class Stops:
                 thread.process.signalled_at[number] = time.monotonic()
             thread.process.forwarded.discard(number)
             thread.restarter.restart_interrupted_call()  # even an ignored signal wakes a tracee
+            thread.resumed_with = thread.state()
             if thread.process.paused_until is not None or thread_id in self.held:
                 ptrace.interrupt(thread_id)  # any stop cancels an earlier request
         ptrace.resume(thread_id, number)
@@ -241,24 +244,26 @@ class Stops:
     def _tell_if_exiting(self, process: Process) -> None:
         # A main thread that is killed on its way out skips its stop, and its end is reported last.
         if process.threads.keys() == {process.pid} and "VmSize" not in procfs.status(process.pid):
-            process.threads.clear()
+            self._note_unseen_exit(process.threads[process.pid])
         if process.threads or process.exiting is None:
             return
         states, process.last_states = process.last_states, []
         with suppress(ProcessLookupError):
-            status = ptrace.event_message(process.exiting.id)
-            hold = self.hold(process.exiting.id, patience=_EXIT_PATIENCE)
-            self._tell(
-                Exiting(process.pid, hold, *_outcome(status), states, process.every_thread_seen)
-            )
+            status, crashed = _outcome(ptrace.event_message(process.exiting.id))
+            # One that was killed gets no scan, and whoever killed it is waiting.
+            hold = self.hold(process.exiting.id, patience=0 if crashed else _EXIT_PATIENCE)
+            self._tell(Exiting(process.pid, hold, status, crashed, states))
+
+    @staticmethod
+    def _note_unseen_exit(thread: Thread) -> None:
+        if thread.process.threads.pop(thread.id, None) and thread.resumed_with:
+            thread.process.last_states.append(thread.resumed_with)
 
     def _on_death(self, thread: Thread, status: int) -> None:
         process = thread.process
         del self.threads[thread.id]
         self.held.pop(thread.id, None)
-        # A thread that is killed just as we resume it from one stop runs past its last one.
-        if process.threads.pop(thread.id, None):
-            process.every_thread_seen = False
+        self._note_unseen_exit(thread)
         process.unreaped.discard(thread.id)
         if not process.unreaped:
             self.forget(process)
