@@ -55,7 +55,7 @@ enum form {
     X(freopen, FORM_REOPENS_STREAM) X(freopen64, FORM_REOPENS_STREAM) \
     X(fclose, FORM_CLOSES_STREAM) X(pclose, FORM_CLOSES_STREAM) X(endmntent, FORM_CLOSES_STREAM) \
     X(opendir, FORM_OPENS_FOLDER) X(closedir, FORM_CLOSES_FOLDER) \
-    X(openpty, FORM_OPENS_TERMINALS) X(forkpty, FORM_FORKS_TERMINAL)
+    X(unshare, CALL_UNSHARE) X(openpty, FORM_OPENS_TERMINALS) X(forkpty, FORM_FORKS_TERMINAL)
 /* clang-format on */
 
 enum { READ_ONLY = 0 };
@@ -68,7 +68,8 @@ static void send(struct call *call, enum descriptor_event kind, u64 number, u64 
 
 static void record(const struct caller *caller, u64 number, const u64 *arguments, long result) {
     struct change change;
-    enum descriptor_event kind = describe_change(&change, number, arguments, result);
+    enum descriptor_event kind =
+        describe_change(&change, number, arguments, result, thread.id == guard.pid);
     if (kind == DESCRIPTOR_UNCHANGED || !tracking)
         return;
     long next = change.first;
@@ -189,7 +190,7 @@ static void send_inherited(struct call *call, long folder) {
                 send(call, DESCRIPTOR_INHERITED, number, 0);
         }
     if (length < 0)
-        send(call, DESCRIPTOR_UNLISTED, 0, 0);
+        writer_event(&guard.writer, call->lane, EVENT_LOSS, 0, 0, 0, 0);
 }
 
 /* After exec or fork. By the time that memtrace can look, the program has opened its own. */

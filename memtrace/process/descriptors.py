@@ -7,6 +7,7 @@ import re
 import socket
 import struct
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from memtrace.process import procfs
 from memtrace.process.system import syscall
@@ -24,19 +25,19 @@ def kind_of(link: str) -> str:
 def links(thread: int, known: dict[int, str]) -> dict[int, str]:
     """What each descriptor refers to, unless that is `known`. Raises OSError."""
     found = {}
-    with os.scandir(b"/proc/%d/fd" % thread) as entries:
+    with os.scandir(f"/proc/{thread}/fd") as entries:
         for entry in entries:
             number = int(entry.name)
             with suppress(FileNotFoundError):
-                found[number] = known.get(number) or _link(entry.path)
+                found[number] = known.get(number) or _link(thread, number)
     if "VmSize" not in procfs.status(thread):  # a thread that has exited lists none
         raise ProcessLookupError
     return found
 
 
-def _link(path: bytes) -> str:
+def _link(thread: int, number: int) -> str:
     try:
-        return procfs.text(os.readlink(path))
+        return procfs.text(bytes(Path(f"/proc/{thread}/fd/{number}").readlink()))
     except (FileNotFoundError, PermissionError):
         raise
     except OSError as error:  # such as a path longer than a page
