@@ -6,6 +6,7 @@
 
 enum { NOTE_LIBRARY = NOTE_OWN };
 enum { STACK_WORDS = 1 << 22, LARGEST_STACK = 16 << 20, WARMING_CALLS = 1 << 25 };
+enum { MOST_DELAY_TICKS = 2048, SLOTS_TO_FETCH_AHEAD = 16 };
 
 /* memtrace/capture/gate/inject.py writes these. */
 struct settings {
@@ -110,6 +111,17 @@ HOT struct lane *claim_lane(struct thread *thread) {
     return LIKELY(lane && lane_claim(lane, id)) ? lane : claim_any_lane(thread, id);
 }
 
+/* Busy threads can outrun the reader, above all when they share its processor. From a quarter full,
+ * an event takes longer by up to MOST_DELAY_TICKS, whatever the reader does. */
+HOT void ease_off(const struct lane *lane) {
+    u64 unread = lane->head - LOAD(lane->shared->tail), slots = lane->mask + 1;
+    if (LIKELY(unread < slots / 4) || unread > slots)
+        return;
+    u64 delay = (unread - slots / 4) * MOST_DELAY_TICKS / (slots - slots / 4);
+    for (u64 start = ticks(); ticks() - start < delay;)
+        __builtin_ia32_pause();
+}
+
 /* The block is `call->address`. It is read at the last moment, so that no copy of it is spilled to
  * the stack, where it could hide a leak. */
 static void record(struct thread *thread, const struct call *call, u8 kind, u64 size) {
@@ -134,6 +146,10 @@ static void record(struct thread *thread, const struct call *call, u8 kind, u64 
         /* The reader takes higher bits, as in a wild pointer, for damage to the ring. */
         u64 address = LOAD(call->address) << 8 >> 8;
         writer_event(&writer, lane, kind, hook->family, address, size, number);
+        /* The next claim of the lane would otherwise wait for the stores to the ring. */
+        __asm__(
+            "prefetchw %0" ::"m"(lane->slots[(lane->head + SLOTS_TO_FETCH_AHEAD) & lane->mask]));
+        ease_off(lane);
     } else {
         STORE(gate_filter, OFF);
     }

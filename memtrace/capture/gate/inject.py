@@ -13,6 +13,9 @@ import numpy as np
 from memtrace.analysis.events import Events, loss_event
 from memtrace.binary.allocators import CustomAllocator
 from memtrace.binary.elf import PT_GNU_EH_FRAME
+from memtrace.capture.gate.headroom import spare_memory
+from memtrace.capture.gate.install import Plan
+from memtrace.capture.gate.integrity import require_unchanged
 from memtrace.capture.gate.libraries import Libraries
 from memtrace.capture.gate.program import load_program
 from memtrace.capture.gate.prologue import UnmovableError
@@ -23,6 +26,7 @@ from memtrace.capture.ring import layout
 from memtrace.capture.ring.reader import Note, RingReader
 from memtrace.capture.source import Source
 from memtrace.capture.stacks import RawStack
+from memtrace.errors import MemtraceError
 from memtrace.process import procfs
 from memtrace.process.keeper.client import Keeper
 from memtrace.process.mappings import read_mappings
@@ -59,8 +63,9 @@ class InjectSource(Source):
             parent = None
         with refusals():
             planner = parent.gate.planner if parent else self._plan(image)
-            ring_bytes = layout.ring_bytes(_LONGEST_LANE)
-            gate, file = Gate.install(self._keeper, image, planner, ring_bytes, _OWN_CALLS)
+            sizes = layout.ring_bytes(self._lane_for(image)), layout.ring_bytes(_LONGEST_LANE)
+            plan = Plan(planner.program, list(planner.groups.values()), *sizes, _OWN_CALLS)
+            gate, file = Gate.install(self._keeper, image, planner, plan)
             try:
                 settings = parent.settings if parent else _settings(gate, self._depth)
                 recorder = _Recorder(gate, file, settings)
@@ -81,10 +86,19 @@ class InjectSource(Source):
                 recorder.gate.remove(list(self._recorders))
             recorder.give_back_ring()
 
+    def _lane_for(self, image: Image) -> int:
+        """The more processes there are, the smaller a share of the spare memory each gets."""
+        share = spare_memory(image.pid) // (2 + 2 * len(self._recorders))
+        lanes = [n for n in layout.LONGEST_LANES if layout.ring_bytes(n) <= share]
+        if not lanes:
+            raise MemtraceError("it has no memory to spare for the ring; leave out --inject")
+        return min(lanes[-1], _LONGEST_LANE if image.parent is None else _LONGEST_LANE // 4)
+
     def _plan(self, image: Image) -> Planner:
         planner = plan_stubs(self._keeper, image, self._program, True, self._custom)
         loader = image.loader or image.executable
         if loader and (hook := loader.elf.symbol("_dl_debug_state")):
+            require_unchanged(image, loader, hook)
             with suppress(UnmovableError):  # then only stacks through later libraries suffer
                 planner.add_loader(loader, hook.address, hook.size)
         if image.executable and not image.executable.elf.segment(PT_GNU_EH_FRAME):
@@ -101,7 +115,7 @@ class _Recorder:
         self._reader = RingReader(self._ring, self._define_site)
         self._missed = 0
         self._warming: Iterator[bool] = iter(())
-        gate.write("gate_settings", *settings)
+        gate.write("gate_settings", self._ring.longest_lane, *settings)
 
     def drain(self) -> Iterator[Events]:
         yield from self._read()
@@ -157,11 +171,11 @@ class _Recorder:
 
 
 def _settings(gate: Gate, depth: int) -> tuple[int, ...]:
-    """The twin of struct settings in recorder.c."""
+    """The twin of struct settings in recorder.c, after its first field."""
     image = gate.image
     stacks = [mapping for mapping in read_mappings(image.pid) if mapping.path == "[stack]"]
     return (
-        *(_LONGEST_LANE, layout.ticks_agree(), depth, _thread_id_offset(gate)),
+        *(layout.ticks_agree(), depth, _thread_id_offset(gate)),
         gate.installed.thread_pointers.get(image.pid, 0),
         stacks[0].end - 1 if stacks else 0,
         *_program_and_table(gate),

@@ -4,47 +4,43 @@ The process is correct after every single step, since the keeper may be killed a
 and the stubs are never unmapped: a thread may be inside them, or inside a call that they made.
 """
 
-import fcntl
-import mmap
-import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import pairwise
 from typing import NamedTuple
 
 from memtrace.capture.gate import seccomp
 from memtrace.capture.gate.contexts import Context, find_contexts
+from memtrace.capture.gate.mapper import (
+    ANY_ADDRESS,
+    ANYWHERE,
+    BESIDE_OTHERS,
+    REPLACING,
+    Mapper,
+    Rehearsal,
+)
 from memtrace.capture.gate.program import RING_NAME, STUBS_NAME, GateProgram, named
 from memtrace.capture.gate.prologue import JUMP_BYTES, jump_target
-from memtrace.capture.gate.remote import MEMFD_FLAGS, Remote, RemoteCode, borrow, choose_thread
+from memtrace.capture.gate.remote import RemoteCode, borrow, choose_thread
 from memtrace.capture.gate.stubs import Patch, StubGroup
-from memtrace.capture.ring.layout import SIZE_SEALS
 from memtrace.errors import MemtraceError
-from memtrace.process import ptrace
+from memtrace.process import procfs, ptrace
 from memtrace.process.mappings import Mapping, read_mappings
 from memtrace.process.memory import Memory
 from memtrace.process.x86_64 import CODE_SEGMENT_64, PAGE, Registers, Syscall
 
-_CODE, _DATA = mmap.PROT_READ | mmap.PROT_EXEC, mmap.PROT_READ | mmap.PROT_WRITE
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
-_MAP_STACK = 0x20000  # which also keeps huge pages out of the sparse state
-_NEW_PRIVATE = mmap.MAP_PRIVATE | 0x100000  # MAP_FIXED_NOREPLACE
-_MADV_WIPEONFORK = 18
 _LOWEST_ADDRESS = 1 << 16
-_ANY_ADDRESS = 0x7F0000000000
-
-_lent: list[int] = []  # descriptors that memtrace opens through /proc after a call
 
 
 class Plan(NamedTuple):
     program: GateProgram
     groups: list[StubGroup]
-    ring_bytes: int
-    own_calls: tuple[tuple[int, ...], ...]  # the system calls that the gate makes as it runs
+    ring_bytes: int = 0
+    ring_room: int = 0  # for the largest ring, since a later memtrace uses the same addresses
+    own_calls: tuple[tuple[int, ...], ...] = ()  # the system calls that the gate makes as it runs
 
     @property
     def size(self) -> int:
-        return self.program.offset("gate_ring") + self.ring_bytes
+        return self.program.offset("gate_ring") + self.ring_room
 
 
 class Installed(NamedTuple):
@@ -62,8 +58,6 @@ class GateInUseError(Exception):
 
 def install(threads: list[int], pid: int, plan: Plan, may_add_copy: bool) -> Installed:
     """The gate is left idle: its state is all zeros."""
-    while _lent:
-        os.close(_lent.pop())
     with closing(Memory(pid)) as memory:
         return _Installer(threads, pid, plan, memory).install(may_add_copy)
 
@@ -75,29 +69,11 @@ def remove(_: list[int], pid: int, patches: list[Patch]) -> None:
                 memory.write(patch.address, patch.original)
 
 
-class _Rehearsal:
-    """Stands in for the thread, so that a refusal comes before any change."""
-
-    def __init__(self, filters: tuple[bytes, ...], ip: int) -> None:
-        self._filters, self._ip = filters, ip
-        self.call(Syscall.CLOSE, -1)
-        self.call(Syscall.RT_SIGPROCMASK, 2, _ANY_ADDRESS, 0, 8)
-
-    def call(self, number: Syscall, *arguments: int) -> int:
-        seccomp.require_allowed(self._filters, number, *arguments, ip=self._ip)
-        return arguments[0] or _ANY_ADDRESS
-
-    @contextmanager
-    def memfd(self, name: str) -> Iterator[tuple[int, int]]:
-        self.call(Syscall.MEMFD_CREATE, _ANY_ADDRESS, MEMFD_FLAGS)
-        yield 3, os.memfd_create(name, MEMFD_FLAGS)
-        self.call(Syscall.CLOSE, 3)
-
-
 class _Installer:
     def __init__(self, threads: list[int], pid: int, plan: Plan, memory: Memory) -> None:
         self._plan, self._program, self._memory = plan, plan.program, memory
         self._registers: dict[int, Registers] = {t: ptrace.registers(t) for t in threads}
+        self._locks_memory = procfs.kilobytes(threads[0], "VmLck") > 0
         self._mappings = read_mappings(pid, threads[0])
         self._contexts: list[Context] = list(find_contexts(self._registers, self._mappings, memory))
 
@@ -111,8 +87,9 @@ class _Installer:
         self._rehearse(thread, entry, old_gate)
 
         with borrow(thread, self._memory, entry, code) as remote:
-            gate, file = self._map_gate(remote, old_gate)
-            places = self._map_stubs(remote, gate)
+            mapper = Mapper(remote, self._locks_memory)
+            gate, path = self._map_gate(mapper, old_gate), mapper.last_file
+            places = self._map_stubs(mapper, gate)
         patches: list[Patch] = []
         moves: dict[int, int] = {}
         for group, place in zip(self._plan.groups, places, strict=True):
@@ -124,7 +101,6 @@ class _Installer:
         for patch in patches:
             self._memory.write(patch.address, patch.jump)
         pointers = {thread: values.fs_base for thread, values in self._registers.items()}
-        path = f"/proc/{os.getpid()}/fd/{file}"
         return Installed(gate, gate + self._plan.size, places, patches, path, pointers)
 
     def _reusable_gate(self, may_add_copy: bool) -> int | None:
@@ -157,39 +133,33 @@ class _Installer:
         for group in self._plan.groups:
             _free_place(self._mappings, group)
         if filters := seccomp.read_filters(thread):
-            rehearsal = _Rehearsal(filters, entry)
-            self._map_gate(rehearsal, old_gate)
-            _map_file(rehearsal, STUBS_NAME, b"", _ANY_ADDRESS, PAGE, _CODE, _NEW_PRIVATE)
+            mapper = Mapper(Rehearsal(filters, entry), self._locks_memory)
+            self._map_gate(mapper, old_gate)
+            mapper.map_code(STUBS_NAME, b"", ANY_ADDRESS, PAGE, BESIDE_OTHERS)
         if self._plan.own_calls:
             for filters in set(map(seccomp.read_filters, self._registers)):
                 for number, *arguments in self._plan.own_calls:
-                    seccomp.require_allowed(filters, Syscall(number), *arguments, ip=_ANY_ADDRESS)
+                    seccomp.require_allowed(filters, Syscall(number), *arguments, ip=ANY_ADDRESS)
 
-    def _map_gate(self, remote: Remote | _Rehearsal, old: int | None) -> tuple[int, int]:
-        """Returns the gate's address, and our descriptor of the file that memtrace needs."""
-        program, ring_bytes = self._program, self._plan.ring_bytes
+    def _map_gate(self, mapper: Mapper, old: int | None) -> int:
+        program, plan = self._program, self._plan
         state, ring = program.offset("gate_state"), program.offset("gate_ring")
         # The first mapping covers everything, so that a later memtrace finds all by its name.
-        size, flags = (state, _MAP_FIXED) if old else (self._plan.size, 0)
-        flags |= mmap.MAP_PRIVATE
-        gate = _map_file(remote, program.name, program.file, old or 0, size, _CODE, flags)
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE | _MAP_STACK | _MAP_FIXED
-        remote.call(Syscall.MMAP, gate + state, ring - state, _DATA, flags, -1, 0)
-        wiped = program.offset("gate_wiped_end") - state
-        remote.call(Syscall.MADVISE, gate + state, wiped, _MADV_WIPEONFORK)
-        if ring_bytes:
-            flags = mmap.MAP_SHARED | _MAP_FIXED
-            _map_file(remote, RING_NAME, b"", gate + ring, ring_bytes, _DATA, flags)
-        return gate, _lent[-1]
+        place = (old, state, REPLACING) if old else (0, plan.size, ANYWHERE)
+        gate = mapper.map_code(program.name, program.file, *place)
+        mapper.map_zeros(gate + state, ring - state, program.offset("gate_wiped_end") - state)
+        if plan.ring_bytes:
+            mapper.map_shared(RING_NAME, plan.ring_bytes, gate + ring, plan.ring_room)
+        return gate
 
-    def _map_stubs(self, remote: Remote, gate: int) -> list[int]:
+    def _map_stubs(self, mapper: Mapper, gate: int) -> list[int]:
         taken = [*self._mappings, _span(gate, self._plan.size)]
         places = []
         for group in self._plan.groups:
             if not (place := self._same_stubs(group, gate)):
                 place = _free_place(sorted(taken), group)
                 code = group.code(place, self._program, gate)
-                _map_file(remote, STUBS_NAME, code, place, len(code), _CODE, _NEW_PRIVATE)
+                mapper.map_code(STUBS_NAME, code, place, group.size, BESIDE_OTHERS)
                 taken.append(_span(place, group.size))
             places.append(place)
         return places
@@ -201,17 +171,6 @@ class _Installer:
                 if self._memory.read(old.start, len(code)) == code:
                     return old.start
         return None
-
-
-def _map_file(
-    remote: Remote | _Rehearsal, name: str, data: bytes, address: int, size: int, *modes: int
-) -> int:
-    with remote.memfd(name) as (theirs, ours):
-        _lent.append(ours)
-        os.write(ours, data)
-        os.ftruncate(ours, len(data) or size)
-        fcntl.fcntl(ours, fcntl.F_ADD_SEALS, SIZE_SEALS | (fcntl.F_SEAL_WRITE if data else 0))
-        return remote.call(Syscall.MMAP, address, size, *modes, theirs, 0)
 
 
 def _span(start: int, size: int) -> Mapping:

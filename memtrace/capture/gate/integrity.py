@@ -4,12 +4,14 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from memtrace.binary.allocators import Allocator
+from memtrace.binary.allocators import Allocator, Function
+from memtrace.binary.elf import Symbol
 from memtrace.capture.gate.program import RING_NAME, STUBS_NAME, named
 from memtrace.capture.image import Image
 from memtrace.capture.source import UntraceableError
 from memtrace.process.keeper.client import Keeper
 from memtrace.process.mappings import read_mappings
+from memtrace.process.modules import Module
 
 Result = TypeVar("Result")
 
@@ -25,20 +27,24 @@ def restore_and_check(keeper: Keeper, image: Image, allocators: Iterable[Allocat
     No such memtrace can be alive, because the keeper is the process's only tracer.
     """
     _remove_old_patches(keeper, image)
-    deadline = time.monotonic() + _BREAKPOINT_PATIENCE
     for allocator in allocators:
         for module in (module for module in image.modules if module.elf is allocator.elf):
             for function in allocator.functions:
-                size = min(function.size or _COMPARED_BYTES, _COMPARED_BYTES)
-                expected = module.elf.read(function.address, size)
-                while changed := _changes(image, module.bias + function.address, expected):
-                    # The kernel takes a moment to remove the uprobes of a tracer that has ended.
-                    if changed != {_BREAKPOINT} or time.monotonic() > deadline:
-                        raise UntraceableError(
-                            f"its {function.name} differs from {module.elf.path}: another tool "
-                            "has patched or is probing it; end that tool, or restart the program"
-                        )
-                    time.sleep(0.01)
+                require_unchanged(image, module, function)
+
+
+def require_unchanged(image: Image, module: Module, function: Function | Symbol) -> None:
+    size = min(function.size or _COMPARED_BYTES, _COMPARED_BYTES)
+    expected = module.elf.read(function.address, size)
+    deadline = time.monotonic() + _BREAKPOINT_PATIENCE
+    while changed := _changes(image, module.bias + function.address, expected):
+        # The kernel takes a moment to remove the uprobes of a tracer that has ended.
+        if changed != {_BREAKPOINT} or time.monotonic() > deadline:
+            raise UntraceableError(
+                f"its {function.name} differs from {module.elf.path}: another tool has patched "
+                "or is probing it; end that tool, or restart the program"
+            )
+        time.sleep(0.01)
 
 
 def call_stopped(keeper: Keeper, pid: int, function: Callable[..., Result], *rest: Any) -> Result:

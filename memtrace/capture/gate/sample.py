@@ -10,6 +10,7 @@ import numpy as np
 
 from memtrace.analysis.events import Events
 from memtrace.binary.allocators import Function, Role
+from memtrace.capture.gate.install import Plan
 from memtrace.capture.gate.program import load_program
 from memtrace.capture.gate.session import Gate, plan_stubs, refusals
 from memtrace.capture.image import Image
@@ -90,7 +91,8 @@ class SampleSource(RingSource):
 
     def _install(self, image: Image) -> _Sampler:
         planner = plan_stubs(self.keeper, image, self._gate_program, records_all=False)
-        gate, descriptor = Gate.install(self.keeper, image, planner)
+        plan = Plan(planner.program, list(planner.groups.values()))
+        gate, descriptor = Gate.install(self.keeper, image, planner, plan)
         return _Sampler(gate, os.fdopen(descriptor, "rb"))
 
     def _probe(self, image: Image, sampler: _Sampler) -> None:

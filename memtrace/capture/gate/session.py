@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from memtrace.binary.allocators import CustomAllocator, find_allocators
 from memtrace.capture.gate import install
+from memtrace.capture.gate.headroom import require_address_space
 from memtrace.capture.gate.install import GateInUseError, Installed, Plan
 from memtrace.capture.gate.integrity import call_stopped, restore_and_check
 from memtrace.capture.gate.program import GateProgram
@@ -67,16 +68,12 @@ class Gate:
 
     @classmethod
     def install(
-        cls,
-        keeper: Keeper,
-        image: Image,
-        planner: Planner,
-        ring_bytes: int = 0,
-        own_calls: tuple[tuple[int, ...], ...] = (),
+        cls, keeper: Keeper, image: Image, planner: Planner, plan: Plan
     ) -> tuple["Gate", int]:
         """Also returns a descriptor of the ring if there is one, or else of the gate's code."""
-        plan = Plan(planner.program, list(planner.groups.values()), ring_bytes, own_calls)
-        for tries_left in reversed(range(_TRIES_TO_REUSE)):
+        require_address_space(image.pid, plan.size)
+        tries = _TRIES_TO_REUSE if image.origin == "attach" else 1  # a held thread stays put
+        for tries_left in reversed(range(tries)):
             try:
                 done = call_stopped(
                     keeper, image.pid, install.install, image.pid, plan, not tries_left

@@ -110,6 +110,8 @@ static void work(const char *line) {
         run_threads();
     else if (!strcmp(line, "chroot\n") && chroot("."))
         abort();
+    else if (!strcmp(line, "lock\n") && mlockall(MCL_CURRENT | MCL_FUTURE))
+        abort();
     lose();
     wipe_stack();
 }
