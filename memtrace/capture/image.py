@@ -63,6 +63,10 @@ class Image:
 
     @property
     def loader(self) -> Module | None:
+        """It is the executable itself if it was run as a command."""
+        program = self.executable
+        if program and (program.elf.soname or "").startswith("ld-"):
+            return program
         return self.modules.find(self._auxiliary.get(_AT_BASE, 0))
 
     def refresh_modules(self) -> list[Module]:

@@ -29,6 +29,7 @@ class Syscall(IntEnum):
     MMAP = 9
     MPROTECT = 10
     RT_SIGPROCMASK = 14
+    MREMAP = 25
     MADVISE = 28
     CLONE = 56
     FORK = 57

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from memtrace.binary.unwind import saved_registers
+from memtrace.binary.unwind import RuleKind, saved_registers
 from memtrace.binary.walk import Frame, Step, step
 from memtrace.capture.guard.library import SONAME
 from memtrace.capture.image import Image
@@ -17,6 +17,7 @@ from memtrace.process.mappings import Mapping
 from memtrace.process.x86_64 import CALLEE_SAVED, PAGE, RED_ZONE, Registers
 
 _MOST_FRAMES_OF_EXIT = 5
+_MOST_FRAMES_WALKED = 256
 _MOST_START_UP_FRAMES = 3
 _THREAD_BLOCK_WITHIN = 2 * PAGE  # of the top of a thread's stack
 
@@ -27,12 +28,28 @@ class ThreadRoots:
     def __init__(self, image: Image, state: ThreadState, exiting: bool) -> None:
         self.thread = state.thread
         self.thread_block = state.registers.fs_base
+        self.on_borrowed_stack = exiting and _is_on_borrowed_stack(image, state.registers)
         if exiting:
             self.sp, values = _above_exit(image, state.registers)
             self.values = np.array([*values, self.thread_block], np.uint64)
         else:
             self.sp = state.registers.rsp - RED_ZONE
             self.values = np.frombuffer(bytes(state.registers) + state.vector_registers, np.uint64)
+
+
+def _is_on_borrowed_stack(image: Image, registers: Registers) -> bool:
+    """A coroutine's or a signal's stack may be a local array, with live frames below it."""
+    frame = Frame(registers.rip, registers.rsp, registers.rbp % (1 << 64))
+    for _ in range(_MOST_FRAMES_WALKED):
+        rule = rule_for(image, frame.ip)
+        # A coroutine is made to return to the very start of a function.
+        if rule == RuleKind.GUESS and rule_for(image, frame.ip + 1) != RuleKind.GUESS:
+            return True
+        outcome, caller = step(frame, rule, image.memory.word)
+        if outcome is not Step.MOVED or caller.sp < frame.sp:
+            return outcome is Step.MOVED
+        frame = caller
+    return False
 
 
 def _above_exit(image: Image, registers: Registers) -> tuple[int, list[int]]:
@@ -104,7 +121,8 @@ def dead_frames(
     image: Image, mappings: list[Mapping], threads: list[ThreadRoots]
 ) -> Iterator[tuple[int, int]]:
     for mapping, thread in stack_mappings(mappings, threads):
-        yield mapping.start, thread.sp
+        if not thread.on_borrowed_stack:
+            yield mapping.start, thread.sp
     # glibc keeps the stacks of finished threads for reuse.
     in_use = np.array([(thread.thread_block, thread.sp) for thread in threads], np.int64)
     for index, mapping in enumerate(mappings):
