@@ -41,6 +41,7 @@ class Syscall(IntEnum):
     SETFSUID = 122
     SETFSGID = 123
     MUNLOCK = 150
+    PERSONALITY = 135
     PRCTL = 157
     FUTEX = 202
     RESTART = 219

@@ -22,8 +22,7 @@ FORWARDED = (
     *(signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
     *(signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT),
 )
-_SI_KERNEL = 0x80
-_GRACE_FOR_CHILDREN = 3.0
+GRACE_FOR_CHILDREN = 3.0
 
 
 def run(
@@ -48,7 +47,7 @@ def follow(tracer: Tracer, pid: int, pending: signals.Pending) -> int:
         for received in pending.take():
             pass_on(tracer.keeper, received)
     deadline = time.monotonic() + (
-        math.inf if tracer.settings.wait_children else _GRACE_FOR_CHILDREN
+        math.inf if tracer.settings.wait_children else GRACE_FOR_CHILDREN
     )
     while tracer.followed and time.monotonic() < deadline:
         tracer.step()
@@ -61,9 +60,7 @@ def follow(tracer: Tracer, pid: int, pending: signals.Pending) -> int:
 
 
 def pass_on(keeper: Keeper, received: signal.struct_siginfo) -> None:
-    # The terminal signals the program too, except that a hang-up goes to one process.
-    from_terminal = received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
-    if not from_terminal and received.si_pid != keeper.pid:
+    if not signals.reached_program_too(received) and received.si_pid != keeper.pid:
         keeper.forward_signal(received.si_signo)
 
 

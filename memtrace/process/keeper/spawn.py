@@ -57,7 +57,7 @@ def spawn(command: Command, serve: Callable[[], None]) -> Spawned:
     for descriptor in (wait_for_go, go, failure):
         os.close(descriptor)
     if code:
-        raise _cannot_start(command.arguments[0], code)
+        raise cannot_start(command.arguments[0], code)
     return Spawned(pid, traced)
 
 
@@ -77,7 +77,7 @@ def _become_program(command: Command, wait_for_go: int, report_failure: int) -> 
         os._exit(EXIT_CANNOT_RUN)
 
 
-def _cannot_start(name: str, code: int) -> MemtraceError:
+def cannot_start(name: str, code: int) -> MemtraceError:
     if code == errno.ENOENT and not os.access(name, os.F_OK):
         return MemtraceError(f"{name}: command not found; check its name and PATH", EXIT_NOT_FOUND)
     if code == errno.ENOENT and "/" not in name:
