@@ -5,15 +5,17 @@ put everything back by itself: `remote` in guard/gate/stubs.S.
 """
 
 import errno
+import math
 import os
 import signal
 import struct
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from memtrace.errors import MemtraceError
-from memtrace.process import ptrace
+from memtrace.process import procfs, ptrace
 from memtrace.process.memory import Memory
 from memtrace.process.ptrace import Event
 from memtrace.process.x86_64 import RED_ZONE, SYSCALL_INSTRUCTION, Registers, Syscall
@@ -27,7 +29,8 @@ _RESTART_SAME, _RESTART_REST = (-512, -513, -514), -516  # the kernel's ERESTART
 _SYSCALL_STOP = signal.SIGTRAP | 0x80
 _ALL_SIGNALS = (1 << 64) - 1
 _PROT_READ = 1
-_LOADER_SECONDS = 2.0
+_LOADER_SECONDS, _CALL_SECONDS = 2.0, 10.0
+_LOOK_FOR_DEATH_EVERY = 0.02
 
 
 class RemoteCode(NamedTuple):
@@ -79,9 +82,12 @@ class Remote:
             setattr(registers, name, value)
         ptrace.set_registers(self._thread, registers)
         ptrace.set_signal_mask(self._thread, _ALL_SIGNALS)
-        for _ in ("entry", "exit"):
-            while _go_to_next_stop(self._thread) != _SYSCALL_STOP:
-                pass
+        deadline = time.monotonic() + _CALL_SECONDS
+        while _go_to_next_stop(self._thread, deadline) != _SYSCALL_STOP:
+            if time.monotonic() > deadline:
+                raise MemtraceError("its threads do not run; if it is frozen, thaw it first")
+        while _go_to_next_stop(self._thread) != _SYSCALL_STOP:
+            pass
         result = int(ptrace.registers(self._thread).rax)
         if -4096 < result < 0:
             raise MemtraceError(f"{number.name.lower()} failed in it: {os.strerror(-result)}")
@@ -120,28 +126,14 @@ def run_loader(threads: list[int], is_static: bool) -> None:
     thread = threads[0]
     if _event(thread) != Event.EXEC:  # it was not held for long enough
         return
-    overdue = False
-
-    def give_up(*_: object) -> None:
-        nonlocal overdue
-        overdue = True
-        with suppress(ProcessLookupError):
-            ptrace.interrupt(thread)
-
-    handler = signal.signal(signal.SIGALRM, give_up)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    signal.setitimer(signal.ITIMER_REAL, _LOADER_SECONDS)
-    try:
-        while not overdue:
-            _go_to_next_stop(thread)
-            now = ptrace.registers(thread)
-            # The loader protects the first library's relocations once it has mapped them all.
-            is_relocating = now.orig_rax == Syscall.MPROTECT and now.rdx == _PROT_READ
-            if now.fs_base and (is_relocating or (is_static and now.rax > 0)):
-                break
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, handler)
+    deadline = time.monotonic() + _LOADER_SECONDS
+    while time.monotonic() < deadline:
+        _go_to_next_stop(thread, deadline)
+        now = ptrace.registers(thread)
+        # The loader protects the first library's relocations once it has mapped them all.
+        is_relocating = now.orig_rax == Syscall.MPROTECT and now.rdx == _PROT_READ
+        if now.fs_base and (is_relocating or (is_static and now.rax > 0)):
+            break
     _go_to_plain_stop(thread)
 
 
@@ -149,10 +141,22 @@ def _event(thread: int) -> int:
     return ptrace.signal_code(thread) >> 8
 
 
-def _wait(thread: int) -> int:
+def _wait(thread: int, deadline: float = math.inf) -> int:
     """The stop is left unreaped, so that the keeper sees the last one, and any death."""
-    report = os.waitid(os.P_PID, thread, os.WEXITED | os.WNOWAIT | ptrace.WAIT_ALL)
-    if not report or report.si_code != os.CLD_TRAPPED or report.si_status >> 8 == Event.EXIT:
+    flags = os.WEXITED | os.WNOWAIT | os.WNOHANG | ptrace.WAIT_ALL
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    try:
+        while not (report := os.waitid(os.P_PID, thread, flags)):
+            if signal.sigtimedwait([signal.SIGCHLD], _LOOK_FOR_DEATH_EVERY):
+                continue
+            # A main thread's death is not reported while other threads wait at their exit stops.
+            if "VmSize" not in procfs.status(thread):
+                raise ProcessLookupError
+            if time.monotonic() > deadline:
+                ptrace.interrupt(thread)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if report.si_code != os.CLD_TRAPPED or report.si_status >> 8 == Event.EXIT:
         raise ProcessLookupError
     return report.si_status
 
@@ -161,9 +165,9 @@ def _is_signal(stop: int) -> bool:
     return stop < signal.NSIG
 
 
-def _go_to_next_stop(thread: int) -> int:
+def _go_to_next_stop(thread: int, deadline: float = math.inf) -> int:
     ptrace.resume_to_syscall(thread)
-    while _is_signal(stop := _wait(thread)):
+    while _is_signal(stop := _wait(thread, deadline)):
         ptrace.resume_to_syscall(thread, stop)
     return stop
 
