@@ -15,7 +15,7 @@ from memtrace.process import descriptors, procfs
 from memtrace.report import frames
 from memtrace.report.model import Descriptor
 from memtrace.report.wording import counted, duration
-from memtrace.tracer.descriptors_runtime import is_kept_by_runtime, is_syslogs
+from memtrace.tracer.descriptors_runtime import is_runtimes_by_path, is_runtimes_by_stack
 from memtrace.tracer.descriptors_watch import DescriptorWatch, Rise
 from memtrace.tracer.drafts import Draft, blank_finding, seconds_since
 from memtrace.tracer.traced import Traced
@@ -30,7 +30,7 @@ _LARGEST_SHARE_OF_TIME = 0.05
 _MOST_WARNINGS_AT_ONCE = 20  # for one site; the rest are summed up
 _MOST_LISTED = 1000
 _SEVERAL = 3
-_UNREADABLE = "its descriptors may not be listed; that takes CAP_SYS_PTRACE"
+_UNLISTED = "its descriptors could not be listed in /proc ({})"
 
 
 class DescriptorChecker:
@@ -41,7 +41,7 @@ class DescriptorChecker:
         self._next_look = 0.0
         self._left_by_system = 0
         self._is_runtimes = functools.cache(
-            lambda site: is_kept_by_runtime(self._results.stacks[site])
+            lambda site: is_runtimes_by_stack(self._results.stacks[site])
         )
         self._calls: CallSource | None = None
         if not tracer.source.sees_descriptors:
@@ -67,7 +67,7 @@ class DescriptorChecker:
             try:
                 inherited = descriptors.links(procfs.live_thread(image.pid) or image.pid, {})
             except OSError as error:
-                image.gaps.append(f"its descriptors could not be listed ({error.strerror})")
+                image.gaps.append(_UNLISTED.format(error.strerror or "it has ended"))
                 self._calls.end(image, running=True)
                 return
         grace = self._settings.fd_grace * self._tracer.keeper.holds_for_ever
@@ -121,8 +121,8 @@ class DescriptorChecker:
         if not watch.traced.leaks_count:
             self._left_by_system += sum(map(len, watch.by_site().values())) * watch.exited
             return
-        if watch.unreadable and not replaced:
-            image.gaps.append(_UNREADABLE)
+        if watch.failure and not replaced:
+            image.gaps.append(_UNLISTED.format(watch.failure))
         if not watch.table.whole:
             image.gaps.append("some calls were missed, so earlier descriptors were not checked")
         if not replaced:  # the next program inherits whatever exec has not closed
@@ -139,9 +139,9 @@ class DescriptorChecker:
         sites = watch.by_site(since)
         return {site: group for site, group in sites.items() if not self._is_runtimes(site)}
 
-    def _without_syslogs(self, group: list[Held]) -> list[Held]:
+    def _programs_own(self, group: list[Held]) -> list[Held]:
         stacks = self._results.stacks
-        return [held for held in group if not is_syslogs(held.path, stacks[held.site])]
+        return [held for held in group if not is_runtimes_by_path(held.path, stacks[held.site])]
 
     def _warn(self, watch: DescriptorWatch) -> None:
         min_life = self._settings.fd_min_life
@@ -154,7 +154,7 @@ class DescriptorChecker:
         for site, group in due.items():
             for held in group:
                 held.warned = True
-            group = self._without_syslogs(group)
+            group = self._programs_own(group)
             for held in group[:_MOST_WARNINGS_AT_ONCE]:
                 what = f"fd {held.number} ({held.path}) has been open for over {duration(min_life)}"
                 self._say(watch, site, f"warning: {what}")
@@ -173,7 +173,7 @@ class DescriptorChecker:
         sites = self._suspects(watch, 0 if watch.exited else watch.grace_ends)
         watch.find_paths(chain.from_iterable(sites.values()))
         for site, group in sites.items():
-            if not (group := self._without_syslogs(group)):
+            if not (group := self._programs_own(group)):
                 continue
             old = sum(watch.age(held) >= self._settings.fd_min_life for held in group)
             life = duration(self._settings.fd_min_life)

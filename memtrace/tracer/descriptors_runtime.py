@@ -8,20 +8,25 @@ from memtrace.tracer.sites import function_at
 # Name services, and the JVM's archive of its own classes.
 _LIBRARIES = ("libnss_", "libjimage.so")
 _FUNCTIONS = re.compile(
-    r"_*(v?syslog(_chk|_internal)?|openlog(_internal)?|nscd_\w+)|runtime\.netpoll.*"
+    r"_*(v?syslog(_chk|_internal)?|openlog(_internal)?|nscd_\w+)"
+    r"|runtime\.netpoll.*"
+    r"|Java_sun_nio_ch_\w*Dispatcher\w*_init"  # a socket to put in place of closed channels
 )
 _LOG_SOCKETS = ("-> /dev/log", "-> /run/systemd/journal/dev-log")
 
 
-def is_kept_by_runtime(stack: RawStack) -> bool:
-    return any(
-        (location.elf and (location.elf.soname or "").startswith(_LIBRARIES))
-        or _FUNCTIONS.fullmatch(function_at(location))
-        for location in stack.locations
+def is_runtimes_by_stack(stack: RawStack) -> bool:
+    return any(name.startswith(_LIBRARIES) for name in _libraries(stack)) or any(
+        _FUNCTIONS.fullmatch(function_at(location)) for location in stack.locations
     )
 
 
-def is_syslogs(path: str, stack: RawStack) -> bool:
-    """The guard does not see libc open it, and libc's frames may have no names."""
-    callers = [location.elf and location.elf.soname for location in stack.locations[:2]]
-    return path.endswith(_LOG_SOCKETS) and callers in ([], ["libc.so.6"] * 2)
+def is_runtimes_by_path(path: str, stack: RawStack) -> bool:
+    if path.endswith(".jar"):  # class loaders keep them
+        return not {"libjava.so", "libzip.so"}.isdisjoint(_libraries(stack))
+    # The guard does not see syslog open its socket, and libc's frames may have no names.
+    return path.endswith(_LOG_SOCKETS) and _libraries(stack)[:2] in ([], ["libc.so.6"] * 2)
+
+
+def _libraries(stack: RawStack) -> list[str]:
+    return [(location.elf and location.elf.soname) or "" for location in stack.locations]

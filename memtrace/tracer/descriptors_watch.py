@@ -28,7 +28,7 @@ class DescriptorWatch:
         self.table = DescriptorTable(inherited)
         self.grace_ends = grace_ends
         self.listed_at = time.monotonic_ns()
-        self.unreadable = False
+        self.failure: str | None = None  # of the latest look
         self.exited = False
         self.announced: set[int] = set()  # sites
         self._settings = settings
@@ -45,9 +45,9 @@ class DescriptorWatch:
         try:
             links = descriptors.links(self._thread, {} if thread else known)
         except OSError as error:
-            self.unreadable = isinstance(error, PermissionError)
+            self.failure = error.strerror or "it has ended"
             return False
-        self.listed_at, self.unreadable = time.monotonic_ns(), False
+        self.listed_at, self.failure = time.monotonic_ns(), None
         self._limit = descriptors.limit(self._thread)
         drain()
         self.table.compare(links, self.listed_at)

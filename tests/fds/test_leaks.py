@@ -1,6 +1,7 @@
 """What a launched program leaves open, under eBPF and under the guard."""
 
 import re
+import zipfile
 
 import pytest
 from harness import PROGRAMS, build, build_text, execute, functions, need, run
@@ -214,8 +215,11 @@ def test_python(mode, files):
 def test_jvm(mode, files, folder):
     source = PROGRAMS / "fds/Forgetful.java"
     assert execute(need("javac"), "-J-XX:TieredStopAtLevel=1", "-d", folder, source).status == 0
+    jar = folder / "program.jar"
+    with zipfile.ZipFile(jar, "w") as archive:
+        archive.write(folder / "Forgetful.class", "Forgetful.class")
 
-    result = run("run", *mode, "--no-heap", "--", need("java"), "-cp", folder, "Forgetful", *files)
+    result = run("run", *mode, "--no-heap", "--", need("java"), "-cp", jar, "Forgetful", *files)
 
     stack = only_leak(result, files[1])
     assert any((frame["module"] or "").endswith("libjava.so") for frame in stack[:4])
