@@ -26,7 +26,7 @@ EXPORT size_t memtrace_guard_check_heap(const char *file, int line, const char *
     call_end(&call);
     release_all_lanes();
     if (damaged)
-        say("%llu damaged blocks at %s:%d", damaged, file, line);
+        say("%llu damaged block%s at %s:%d", COUNTED(damaged), file, line);
     return damaged;
 }
 
@@ -107,7 +107,8 @@ EXPORT size_t memtrace_guard_list_leaks(const char *file, int line, memtrace_sec
     for (u64 index = 0; index < census.count; index++)
         if (!is_stream_buffer(census.blocks[index].start))
             bytes += (census.blocks[count++] = census.blocks[index]).bytes;
-    say("the section that ends at %s:%d left %llu blocks, %llu bytes", file, line, count, bytes);
+    say("the section that ends at %s:%d left %llu block%s, %llu bytes", file, line, COUNTED(count),
+        bytes);
     for (struct counted *leak = census.blocks; leak < census.blocks + count; leak++) {
         char contents[3 * FIRST_BYTES + 1] = "";
         describe_contents(leak, flags & MEMTRACE_HEX, contents);

@@ -57,8 +57,8 @@ HOT bool size_is_possible(struct call *call, u64 size, u64 alignment) {
     return (size | alignment) < LARGEST_BLOCK;
 }
 
-__attribute__((flatten)) void *allocate(const struct caller *caller, enum entry entry, u64 size,
-                                        u64 alignment) {
+__attribute__((flatten, noinline)) void *allocate_block(const struct caller *caller,
+                                                        enum entry entry, u64 size, u64 alignment) {
     struct call call;
     struct block block;
     call_begin(&call, caller, entry);
@@ -148,8 +148,8 @@ static bool fits_in_place(const struct block *old, u64 size, struct block *new) 
 }
 
 /* After a bad pointer the program still gets a block, so that it can run on. */
-__attribute__((flatten)) void *resize(const struct caller *caller, enum entry entry, void *pointer,
-                                      u64 size) {
+__attribute__((flatten, noinline)) void *resize_block(const struct caller *caller, enum entry entry,
+                                                      void *pointer, u64 size) {
     struct call call;
     struct block old, new;
     block_prefetch((u64)pointer);

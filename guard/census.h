@@ -3,6 +3,8 @@
 
 #include "guard.h"
 
+#define COUNTED(number) (number), (number) == 1 ? "" : "s"
+
 /* A block, or after census_group the first of several. */
 struct counted {
     struct record record;

@@ -177,12 +177,30 @@ bool slot_take(struct call *call, u64 size, u64 alignment, bool growing, struct 
 void slot_retire(struct call *call, struct block *block);
 
 /* blocks.c */
-void *allocate(const struct caller *caller, enum entry entry, u64 size, u64 alignment);
+void *allocate_block(const struct caller *caller, enum entry entry, u64 size, u64 alignment);
 void release(const struct caller *caller, enum entry entry, void *pointer);
-void *resize(const struct caller *caller, enum entry entry, void *pointer, u64 size);
+void *resize_block(const struct caller *caller, enum entry entry, void *pointer, u64 size);
 
 /* malloc.c */
 u64 usable_alignment(u64 wanted);
+
+/* Clears the dead frames of allocate or resize. A later frame with unset bytes would bring the
+ * copies of the pointer in them back to life, where they hide a leak. */
+HOT void *without_traces(void *pointer) {
+    __asm__ volatile("pxor %%xmm0, %%xmm0\n"
+                     ".set depth, 0\n"
+                     ".rept 22\n"
+                     ".set depth, depth + 16\n"
+                     "movups %%xmm0, -depth(%%rsp)\n"
+                     ".endr"
+                     : "+r"(pointer)
+                     :
+                     : "xmm0", "memory");
+    return pointer;
+}
+
+#define allocate(...) without_traces(allocate_block(__VA_ARGS__))
+#define resize(...) without_traces(resize_block(__VA_ARGS__))
 
 /* fill.c */
 void fill_new(struct call *call, const struct block *block, u64 from);

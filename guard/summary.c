@@ -35,14 +35,14 @@ static u64 by_stack(const struct counted *block) {
 void say_summary(void) {
     struct census census = {0};
     census_take(&census);
-    say("process %u: %llu errors, %llu allocations, %llu frees", guard.pid, guard.errors,
-        census.calls.allocations, census.calls.frees);
+    say("process %u: %llu error%s, %llu allocation%s, %llu free%s", guard.pid,
+        COUNTED(guard.errors), COUNTED(census.calls.allocations), COUNTED(census.calls.frees));
     say("peak %ld bytes, %ld with padding", guard.peak, guard.padded_peak);
-    say("%llu blocks still allocated, %ld bytes", census.room, guard.live);
+    say("%llu block%s still allocated, %ld bytes", COUNTED(census.room), guard.live);
     census_group(&census, by_stack);
     for (u64 index = 0; index < census.count && index < SITES_SHOWN; index++) {
-        say("  %llu bytes in %llu blocks allocated at", census.blocks[index].bytes,
-            census.blocks[index].count);
+        say("  %llu bytes in %llu block%s allocated at", census.blocks[index].bytes,
+            COUNTED(census.blocks[index].count));
         say_stack(NULL, census.blocks[index].record.allocated);
     }
     if (census.count > SITES_SHOWN)

@@ -51,6 +51,17 @@ HOT void sleep_microseconds(long count) {
     system_call(__NR_nanosleep, (long)time, 0, 0, 0);
 }
 
+/* Unlike kill, this counts a process that nobody has waited for yet. */
+COLD bool has_exited(u32 pid) {
+    int process = system_call(__NR_pidfd_open, pid, 0, 0, 0);
+    if (process < 0)
+        return process == -ESRCH;
+    int readable[2] = {process, 1}; /* a struct pollfd */
+    bool exited = system_call(__NR_poll, (long)readable, 1, 0, 0) > 0;
+    system_call(__NR_close, process, 0, 0, 0);
+    return exited;
+}
+
 /* The kernel copies the signal mask in before it rejects the invalid operation. */
 HOT bool page_is_readable(u64 address) {
     u64 page = address & -(u64)PAGE;

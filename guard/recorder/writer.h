@@ -104,7 +104,7 @@ COLD bool writer_await(struct writer *writer, struct lane *lane, u64 unread) {
         if (!writer->options.waits || LOAD(ring->closed) || writer->last_heartbeat == heartbeat + 1)
             return false;
         u32 reader = writer->options.reader;
-        bool dead = reader && naps % 64 == 0 && system_call(__NR_kill, reader, 0, 0, 0) == -ESRCH;
+        bool dead = reader && naps % 512 == 0 && has_exited(reader);
         if (dead || naps > PATIENCE_NAPS)
             writer->last_heartbeat = heartbeat + 1;
         STORE(lane->shared->head, lane->head); /* in case the program overwrote it */
