@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections import defaultdict
 from contextlib import ExitStack, suppress
@@ -47,7 +48,7 @@ class Sources:
         readers = list(self._readers.values()) or [_Reader(user, None)]
         excerpts = dict(report.excerpts)
         for file, numbers in _wanted_lines(report).items():
-            path = os.path.normpath(Path(report.directory, file))
+            path = _unescaped(os.path.normpath(Path(report.directory, file)))
             texts = {reader and _read(path, reader) for reader in readers}
             if len(texts) == 1 and (text := texts.pop()):
                 excerpts[file] = _excerpt(text, numbers)
@@ -64,6 +65,11 @@ def _wanted_lines(report: Report) -> dict[str, set[int]]:
                 if frame.file and frame.line:
                     wanted[frame.file].add(frame.line)
     return wanted
+
+
+def _unescaped(path: str) -> str:
+    """A report spells out the bytes of a name that are not UTF-8."""
+    return re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: os.fsdecode(bytes.fromhex(byte[1])), path)
 
 
 def _excerpt(text: bytes, numbers: set[int]) -> dict[int, str]:

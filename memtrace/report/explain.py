@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from memtrace.report import frames
 from memtrace.report.kinds import KINDS
 from memtrace.report.model import Finding, Holder, Report, Stack
-from memtrace.report.wording import clipped, counted, duration, size
+from memtrace.report.wording import byte_range, clipped, counted, duration, size
 
 _OPERATORS = {"_Znw": "new", "_Zna": "new[]", "_Zdl": "delete", "_Zda": "delete[]"}
 _RELEASES = {"new": "delete", "new[]": "delete[]"}
@@ -84,9 +84,13 @@ def _what_happened(finding: Finding) -> str:
             return f"{block} was {accessed.replace('wrote', 'written to')} after it was freed{at}"
         case "uninitialized":
             part = finding.difference
-            which = f"bytes {part.start} to {part.end - 1}" if part else "some bytes"
+            which = byte_range(part.start, part.end) if part else "some bytes"
+            was, them = ("was", "it") if part and part.end - part.start == 1 else ("were", "them")
+            block = block if finding.block_size else "a block"
             result = part.channel if part else "result"
-            return f"{which} of {block} were never set, and the program's {result} depends on them"
+            if result in ("stdout", "stderr", "exit status", "result"):
+                result = f"the program's {result}"
+            return f"{which} of {block} {was} never set, and {result} depends on {them}"
         case "fd-leak":
             path = f" ({finding.path})" if finding.path else ""
             return f"{held}{path} {was} opened and never closed"
@@ -98,6 +102,8 @@ def _bad_pointer(finding: Finding, block: str) -> str:
     match finding.region:
         case "stack":
             return "the address of a local variable, which is on the stack"
+        case "global" if finding.note:
+            return f"the address of the global variable {frames.shortened(finding.note)}"
         case "global":
             return "the address of a global variable or a constant"
         case "block":
@@ -158,7 +164,7 @@ def labelled_stacks(finding: Finding) -> list[tuple[str, Stack]]:
 
 def facts(finding: Finding, directory: str, verbose: bool = False) -> Iterator[str]:
     """What else is known, a line each."""
-    if finding.note:
+    if finding.note and finding.region != "global":
         yield finding.note
     if finding.probable:
         yield "This is not certain, so it does not change the exit status."

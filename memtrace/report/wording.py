@@ -27,6 +27,10 @@ def size(count: float) -> str:
     return f"{count:,.1f} {unit}"
 
 
+def byte_range(start: int, end: int) -> str:
+    return f"byte {start}" if end - start == 1 else f"bytes {start} to {end - 1}"
+
+
 def duration(seconds: float) -> str:
     for length, unit in ((86_400, "day"), (3_600, "hour"), (60, "minute")):
         if seconds >= 2 * length:

@@ -2,8 +2,8 @@
 
 import pytest
 from harness import need
+from reports.browser import chromium
 from reports.samples import HOSTILE, every_kind, large
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from memtrace.report import html
@@ -13,13 +13,8 @@ from memtrace.report.wording import printable
 
 @pytest.fixture
 def browse(folder):
-    options = webdriver.ChromeOptions()
-    options.binary_location = need("chromium")
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    for argument in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", *offline):
-        options.add_argument(argument)
-    with webdriver.Chrome(options, webdriver.ChromeService(need("chromedriver"))) as browser:
-        browser.set_window_size(1200, 900)
+    need("chromedriver")
+    with chromium() as browser:
 
         def show(report):
             (folder / "report.html").write_bytes(html.render(report))

@@ -1,6 +1,7 @@
 """Reports of real runs, as a student and a CI job get them."""
 
 import json
+import os
 import re
 import shutil
 import sysconfig
@@ -41,6 +42,17 @@ def test_a_leaked_list_is_one_finding_with_what_hangs_from_it():
 def test_a_double_free_shows_three_lines_of_source():
     done = guarded("--", roster(), "twice")
     assert re.search(r"(?s)freed again.*second free.*first freed.*first free.*note", done.stderr)
+
+
+def test_a_hostile_file_name_stays_text_and_keeps_its_source(folder):
+    source = folder / os.fsdecode(b'<b>"\x1b[2J\n\xff.c')
+    shutil.copy(SOURCE, source)
+    options = [word for name in FORMATS for word in (f"--{name}", name)]
+    program = build(source, "-O0", "-w", output="program")
+    done = guarded(*options, "--", program, "lose", cwd=folder)
+    assert '\n<b>"\\x1b[2J\\n\\xff.c:14: leak in enrol' in done.stderr
+    assert "| struct student *added = malloc(" in done.stderr
+    assert '<b>"' not in (folder / "html").read_text()
 
 
 def test_a_program_without_debug_information_is_told_to_use_g():

@@ -8,7 +8,7 @@ function element(tag, text = "", properties = {}) {
   return Object.assign(document.createElement(tag), { textContent: text }, properties);
 }
 
-const count = (value) => value.toLocaleString("en");
+const count = new Intl.NumberFormat("en").format;
 
 function bytes(value) {
   const power = Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), 4);
@@ -18,7 +18,8 @@ function bytes(value) {
 
 function flameGraph() {
   const ROW_HEIGHT = 20;
-  const NARROWEST = 0.001; // of the graph's width; a zoom shows the rest
+  // Widths are parts of the graph's. A zoom shows what these limits leave out.
+  const [NARROWEST, NARROWEST_LABELLED, MOST_BOXES] = [0.001, 0.02, 3000];
   const nodes = data.nodes.map(([, number, weights]) => {
     const [name, own] = data.names[number];
     return { name, own, weights, children: [] };
@@ -42,22 +43,10 @@ function flameGraph() {
       ? node.weights[weight]
       : node.children.reduce((sum, child) => sum + matchedWeight(child), 0);
 
-  function draw() {
-    const boxes = document.createDocumentFragment();
-    let rows = 0;
-    function box(node, row, left, width, above) {
-      const title = `${node.name}: ${share(node.weights[weight])}`;
-      const added = element("div", node === root ? title : node.name, { title });
-      added.classList.toggle("own", node.own);
-      added.classList.toggle("match", Boolean(matches(node)));
-      added.classList.toggle("above", above);
-      added.style.cssText = `top:${row * ROW_HEIGHT}px;left:${left * 100}%;width:${width * 100}%`;
-      added.onclick = () => zoom(node);
-      boxes.append(added);
-      rows = Math.max(rows, row + 1);
-    }
+  function layOut() {
+    const places = [];
     function descend(node, row, left, width) {
-      box(node, row, left, width, false);
+      places.push({ node, row, left, width, above: false });
       for (const child of node.children.sort((a, b) => b.weights[weight] - a.weights[weight])) {
         const part = child.weights[weight] / focus.weights[weight];
         if (!(part >= NARROWEST)) break;
@@ -67,10 +56,26 @@ function flameGraph() {
     }
     const callers = [];
     for (let node = focus.parent; node; node = node.parent) callers.unshift(node);
-    callers.forEach((node, row) => box(node, row, 0, 1, true));
+    callers.forEach((node, row) => places.push({ node, row, left: 0, width: 1, above: true }));
     descend(focus, callers.length, 0, 1);
-    $("graph").replaceChildren(boxes);
-    $("graph").style.height = `${rows * ROW_HEIGHT}px`;
+    return places.sort((a, b) => b.width - a.width || a.row - b.row).slice(0, MOST_BOXES);
+  }
+
+  function box({ node, row, left, width, above }) {
+    const title = `${node.name}: ${share(node.weights[weight])}`;
+    const label = node === root ? title : width < NARROWEST_LABELLED ? "" : node.name;
+    const added = element("div", label, { title, onclick: () => zoom(node) });
+    added.classList.toggle("own", node.own);
+    added.classList.toggle("match", Boolean(matches(node)));
+    added.classList.toggle("above", above);
+    added.style.cssText = `top:${row * ROW_HEIGHT}px;left:${left * 100}%;width:${width * 100}%`;
+    return added;
+  }
+
+  function draw() {
+    const places = layOut();
+    $("graph").replaceChildren(...places.map(box));
+    $("graph").style.height = `${Math.max(...places.map(({ row }) => row + 1)) * ROW_HEIGHT}px`;
     $("matched").textContent = query() ? `Matched ${share(matchedWeight(root))}` : "";
     $("unzoom").hidden = focus === root;
     buttons.forEach((button, index) => button.setAttribute("aria-pressed", index === weight));
