@@ -34,13 +34,10 @@ static const char *flaw_of(struct call *call, u64 address) {
     struct block block;
     if (!block_at(address, &block))
         return "is not in the heap";
-    struct fault fault = {.address = address};
-    if (block.record->state != BLOCK_LIVE) {
-        fault.kind = FAULT_USE_AFTER_FREE;
-        return report(call, fault, &block), "is in a freed block";
-    }
+    if (block.record->state != BLOCK_LIVE)
+        return report_at(call, FAULT_USE_AFTER_FREE, address), "is in a freed block";
     if (!block_is_intact(&block, BLOCK_LIVE))
-        return report_damage(call, &block), "is in a damaged block";
+        return report_damage(call, block.slot), "is in a damaged block";
     return address < block.start || address > block.end ? "is outside its block" : NULL;
 }
 

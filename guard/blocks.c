@@ -52,13 +52,12 @@ HOT void establish(struct call *call, struct block *block, enum entry entry, u64
 HOT bool size_is_possible(struct call *call, u64 size, u64 alignment) {
     u64 most = guard.settings.max_allocation;
     if (UNLIKELY(most && size > most))
-        report(call, (struct fault){.kind = FAULT_LARGE_ALLOCATION, .size = size, .limit = most},
-               0);
+        report_limit(call, FAULT_LARGE_ALLOCATION, size, most);
     return (size | alignment) < LARGEST_BLOCK;
 }
 
-__attribute__((flatten, noinline)) void *allocate_block(const struct caller *caller,
-                                                        enum entry entry, u64 size, u64 alignment) {
+__attribute__((noinline)) void *allocate_block(const struct caller *caller, enum entry entry,
+                                               u64 size, u64 alignment) {
     struct call call;
     struct block block;
     call_begin(&call, caller, entry);
@@ -107,15 +106,13 @@ HOT bool seize(struct call *call, u64 address, enum entry entry, struct block *b
             return false;
     } else if (UNLIKELY(block->record->family != family_of(entry)) &&
                block->record->state == BLOCK_LIVE) {
-        struct fault fault = {.kind = FAULT_MISMATCHED_FREE, .address = address};
-        report(call, fault, COPY(block));
+        report_at(call, FAULT_MISMATCHED_FREE, address);
     }
     if (block->record->state == BLOCK_LIVE && UNLIKELY(!block_is_intact(block, BLOCK_LIVE)))
-        report_damage(call, COPY(block));
+        report_damage(call, block->slot);
     if (LIKELY(begin_change(block->record)))
         return true;
-    struct fault fault = {.kind = FAULT_DOUBLE_FREE, .address = address};
-    report(call, fault, COPY(block));
+    report_at(call, FAULT_DOUBLE_FREE, address);
     return false;
 }
 
@@ -125,8 +122,7 @@ HOT void end_life(struct call *call, const struct block *block) {
     note_use(block->span);
 }
 
-__attribute__((flatten)) void release(const struct caller *caller, enum entry entry,
-                                      void *pointer) {
+void release(const struct caller *caller, enum entry entry, void *pointer) {
     struct call call;
     struct block block;
     block_prefetch((u64)pointer);
@@ -148,10 +144,10 @@ static bool fits_in_place(const struct block *old, u64 size, struct block *new) 
 }
 
 /* After a bad pointer the program still gets a block, so that it can run on. */
-__attribute__((flatten, noinline)) void *resize_block(const struct caller *caller, enum entry entry,
-                                                      void *pointer, u64 size) {
+__attribute__((noinline)) void *resize_block(const struct caller *caller, enum entry entry,
+                                             void *pointer, u64 size) {
     struct call call;
-    struct block old, new;
+    struct block old = {0}, new = {0};
     block_prefetch((u64)pointer);
     call_begin(&call, caller, entry);
     bool valid = seize(&call, (u64)pointer, entry, &old), taken = false;

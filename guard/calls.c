@@ -2,7 +2,7 @@
  * the only lock: it never waits for a particular one, so a signal handler may allocate too. */
 #include <sys/single_threaded.h>
 
-#include "guard.h"
+#include "uninit.h"
 
 __thread struct thread thread;
 
@@ -54,7 +54,7 @@ FAST void call_begin(struct call *call, const struct caller *caller, enum entry 
     if (UNLIKELY(!guard.ready || !lane || !claim(lane)))
         lane = claim_slowly();
     *call = (struct call){.lane = lane, .shard = &guard.shards[lane->index]};
-    if (caller)
+    if (caller && LIKELY(!uninit.skips_stacks))
         stack_capture(call, caller->ip, (u64)(caller + 1), caller->bp, entry);
 }
 

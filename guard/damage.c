@@ -79,10 +79,10 @@ static void report_own_damage(struct call *call, struct block *block) {
 }
 
 /* One long write damages a row of blocks, and is one error. */
-__attribute__((noinline)) void report_damage(struct call *call, struct block *block) {
-    if (block->record->reported)
+__attribute__((noinline)) void report_damage(struct call *call, u64 slot) {
+    struct block first;
+    if (!block_at(slot, &first) || first.record->reported)
         return;
-    struct block first = *block;
     while (follow_damage(&first, -1))
         ;
     struct block last = first;
@@ -111,7 +111,7 @@ static void check_block(struct block *block, void *context) {
         (state != BLOCK_LIVE || block->record->thread != survey->only_thread))
         return;
     if (!block_is_intact(block, state)) {
-        report_damage(survey->call, block);
+        report_damage(survey->call, block->slot);
         survey->damaged++;
     }
 }
@@ -121,6 +121,6 @@ u64 check_heap(struct call *call, u32 only_thread, bool inherited_too) {
     struct survey survey = {call, only_thread, 0};
     u64 overwritten = for_each_block(inherited_too, check_block, &survey);
     if (overwritten)
-        report(call, (struct fault){.kind = FAULT_RECORDS, .address = overwritten}, NULL);
+        report_at(call, FAULT_RECORDS, overwritten);
     return survey.damaged + !!overwritten;
 }

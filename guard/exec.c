@@ -15,7 +15,7 @@
 
 enum { ADDED_ENTRIES = 4 };
 
-static char link_entry[128], settings_entry[2 * PAGE];
+static char link_entry[PAGE], settings_entry[2 * PAGE];
 static const char *library_path;
 
 void exec_start(char *const *environment) {

@@ -81,10 +81,20 @@ __attribute__((noinline)) void report(struct call *call, struct fault fault,
     fault.freed = stack_number(call, fault.freed);
     fault.detected = stack_number(call, fault.detected);
     writer_note(&guard.writer, call->lane, NOTE_FAULT, 0, 0, &fault, sizeof fault);
-    if (is_new)
-        link_hold_for_debugger();
     if (is_new && faults_kept() <= FAULTS_WORTH_A_WAIT)
         writer_await(&guard.writer, call->lane, 0);
+}
+
+/* With the block that `address` is in, if any. */
+__attribute__((noinline)) void report_at(struct call *call, enum fault_kind kind, u64 address) {
+    struct block block;
+    report(call, (struct fault){.kind = kind, .address = address},
+           block_at(address, &block) ? &block : NULL);
+}
+
+__attribute__((noinline)) void report_limit(struct call *call, enum fault_kind kind, u64 size,
+                                            u64 limit) {
+    report(call, (struct fault){.kind = kind, .size = size, .limit = limit}, NULL);
 }
 
 static const char *entry_of(u32 stack) {
@@ -148,6 +158,7 @@ void tell_news(void) {
     }
     if (serial)
         say("halting at allocation %llu", serial);
+    link_hold_for_debugger();
     if (must_halt || serial)
         halt();
     errno = saved;

@@ -1,13 +1,14 @@
 /* Writing and comparing fill bytes. */
 #include <string.h>
 
-#include "guard.h"
+#include "uninit.h"
 
 /* Gives the bytes of a new or grown block their first value, from offset `from` on. It may write up
  * to the next multiple of 16: the redzone is painted afterwards. */
-void fill_new(struct call *call, const struct block *block, u64 from) {
-    (void)call;
+FAST void fill_new(struct call *call, const struct block *block, u64 from) {
     u64 to = round_up(block->end - block->start, ALIGNMENT);
+    if (UNLIKELY(uninit.board))
+        return uninit_fill(call->stack, *block, from, to);
     if (!guard.settings.fill_new || from >= to)
         return;
     /* Filling all of a large block would make memory resident that the program never uses. */

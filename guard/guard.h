@@ -184,23 +184,23 @@ void *resize_block(const struct caller *caller, enum entry entry, void *pointer,
 /* malloc.c */
 u64 usable_alignment(u64 wanted);
 
-/* Clears the dead frames of allocate or resize. A later frame with unset bytes would bring the
- * copies of the pointer in them back to life, where they hide a leak. */
-HOT void *without_traces(void *pointer) {
+/* Clears the dead frames of a call that has just returned. A later frame with unset bytes would
+ * bring the copies of the pointer in them back to life, where they hide a leak. */
+HOT void *without_traces(void *pointer, const int bytes) {
     __asm__ volatile("pxor %%xmm0, %%xmm0\n"
                      ".set depth, 0\n"
-                     ".rept 22\n"
+                     ".rept %c1 / 16\n"
                      ".set depth, depth + 16\n"
                      "movups %%xmm0, -depth(%%rsp)\n"
                      ".endr"
                      : "+r"(pointer)
-                     :
+                     : "i"(bytes)
                      : "xmm0", "memory");
     return pointer;
 }
 
-#define allocate(...) without_traces(allocate_block(__VA_ARGS__))
-#define resize(...) without_traces(resize_block(__VA_ARGS__))
+#define allocate(...) without_traces(allocate_block(__VA_ARGS__), 320)
+#define resize(...) without_traces(resize_block(__VA_ARGS__), 448)
 
 /* fill.c */
 void fill_new(struct call *call, const struct block *block, u64 from);
@@ -215,7 +215,7 @@ void settle_totals(void);
 
 /* damage.c */
 bool block_is_intact(const struct block *block, enum block_state state);
-void report_damage(struct call *call, struct block *block);
+void report_damage(struct call *call, u64 slot);
 u64 check_heap(struct call *call, u32 only_thread, bool inherited_too);
 
 /* fence.c */
@@ -232,6 +232,8 @@ void halt(void);
 
 /* faults.c */
 void report(struct call *call, struct fault fault, const struct block *block);
+void report_at(struct call *call, enum fault_kind kind, u64 address);
+void report_limit(struct call *call, enum fault_kind kind, u64 size, u64 limit);
 void tell_news(void);
 
 /* output.c, symbols.c, summary.c */

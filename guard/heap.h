@@ -63,9 +63,6 @@ struct block {
     u64 slot, front, start, end, rear;
 };
 
-/* Rare paths get a copy, so that the common one can keep the original in registers. */
-#define COPY(block) ((struct block[]){*(block)})
-
 /* Spans of one size with freed slots in them, oldest first, and the one that is being swept. */
 struct queue {
     struct span *swept;

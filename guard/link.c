@@ -9,7 +9,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "guard.h"
+#include "uninit.h"
 
 /* MEMTRACE_LINK is the socket's name, a secret, and a digit made of these flags. */
 enum { TICKS_AGREE = 1, HOLDS_ERRORS = 2, TRACKS_DESCRIPTORS = 4 };
@@ -75,6 +75,8 @@ static void hand_over_ring(long connection, u32 parent) {
 /* With `text` NULL, links a forked child as its parent was. If memtrace cannot be reached, the
  * program runs on and memtrace, if it lives, misses the process and says so. */
 void link_open(const char *text, u32 parent) {
+    if (uninit_open(text))
+        return;
     if (text && strlen(text) == LINK_BYTES)
         memcpy(link_text, text, LINK_BYTES);
     guard.ranges[0] = (struct range){0};
@@ -108,6 +110,8 @@ void link_hold_for_debugger(void) {
 }
 
 void link_note(u8 kind, u64 first, u64 second, const void *payload, u64 bytes, bool wait) {
+    if (uninit.board)
+        uninit_note(kind, first, second, payload, bytes);
     if (!guard.writer.ring)
         return;
     struct call call;

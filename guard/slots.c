@@ -41,7 +41,7 @@ static bool is_ripe(const struct shard *shard, const struct span *span) {
 static struct span *dequeue(struct call *call, struct queue *queue) {
     struct span *span = queue->head;
     if (span && span->self != span) {
-        report(call, (struct fault){.kind = FAULT_RECORDS, .address = (u64)span}, NULL);
+        report_at(call, FAULT_RECORDS, (u64)span);
         return queue->head = NULL;
     }
     queue->head = span ? span->next_queued : NULL;
@@ -81,11 +81,11 @@ HOT bool is_reusable(struct call *call, struct span *span, u64 index, struct blo
     if (age_of(call->shard, span->records[index].freed_at) < (long)guard.settings.quarantine)
         return span->freed++, false;
     if (UNLIKELY(!block_in(span, index, block))) {
-        report(call, (struct fault){.kind = FAULT_RECORDS, .address = (u64)block->record}, NULL);
+        report_at(call, FAULT_RECORDS, (u64)block->record);
         return false;
     }
     if (UNLIKELY(!block_is_intact(block, BLOCK_FREED)))
-        report_damage(call, COPY(block));
+        report_damage(call, block->slot);
     return true;
 }
 
@@ -117,14 +117,14 @@ static bool unmap_oldest_huge(struct call *call) {
         return call->shard->huge_waiting = 0, false;
     struct block block;
     if (block_in(span, 0, &block) && !block_is_intact(&block, BLOCK_FREED))
-        report_damage(call, &block);
+        report_damage(call, block.slot);
     call->shard->huge_waiting--;
     span_destroy_huge(span);
     return true;
 }
 
-static bool take_huge(struct call *call, u64 bytes, u64 lead, u64 alignment, bool fenced,
-                      struct block *block) {
+static __attribute__((noinline)) bool take_huge(struct call *call, u64 bytes, u64 lead,
+                                                u64 alignment, bool fenced, struct block *block) {
     while (!(block->span = span_create_huge(bytes, lead, alignment, fenced)))
         if (!unmap_oldest_huge(call))
             return false;
@@ -161,7 +161,7 @@ FAST bool slot_take(struct call *call, u64 size, u64 alignment, bool growing, st
     struct block found; /* so that `block` can stay in registers */
     if (UNLIKELY(guard.settings.fence) && fence_is_due(call->shard) &&
         take_fenced(call, size, alignment, &found))
-        return *block = found, true;
+        return *block = found, without_traces(block->span, 512);
     u64 before = guard.settings.redzone_before;
     u64 body = round_up(size, ALIGNMENT) + guard.settings.redzone_after;
     u64 bytes = before + alignment - ALIGNMENT + body;
@@ -179,11 +179,11 @@ FAST bool slot_take(struct call *call, u64 size, u64 alignment, bool growing, st
 }
 
 /* Pages that are given back read as zeros, or not at all: that is the fill of such a block. */
-static __attribute__((noinline)) void give_back_pages(struct call *call, struct block block) {
-    struct span *span = block.span;
+static __attribute__((noinline)) void give_back_pages(struct call *call, struct span *span,
+                                                      u64 slot) {
     if (span->fenced) {
         fence_count(span, -1);
-        fence_close(span, block.slot, block.slot + span->slot_bytes);
+        fence_close(span, slot, slot + span->slot_bytes);
         call->shard->freed_bytes += LEAST_FENCED_WEIGHT;
     } else {
         system_call(__NR_madvise, span->mapping, span->mapping_bytes, MADV_DONTNEED, 0);
@@ -196,7 +196,7 @@ FAST void slot_retire(struct call *call, struct block *block) {
     struct shard *shard = call->shard;
     struct record *record = block->record;
     if (UNLIKELY(block->span->fenced || block->span->class == HUGE_CLASS))
-        give_back_pages(call, *block);
+        give_back_pages(call, block->span, block->slot);
     else if (guard.settings.fill_freed)
         paint(block->start, round_up(block->end, ALIGNMENT), guard.settings.fill_freed_byte);
     shard->freed_bytes +=

@@ -37,14 +37,14 @@ static __attribute__((noinline)) void check_limits(struct call *call, u64 size, 
     /* One finding each time the limit is crossed, not one for each allocation above it. */
     if (limit && live > limit && (live - size <= limit || !guard.over_limit)) {
         guard.over_limit = true;
-        report(call, (struct fault){.kind = FAULT_HEAP_LIMIT, .size = size, .limit = limit}, NULL);
+        report_limit(call, FAULT_HEAP_LIMIT, size, limit);
     }
     if (serial == guard.settings.halt_at)
         thread.halt_serial = serial, thread.has_news = true;
 }
 
 /* Returns the block's serial number. */
-u64 count_allocation(struct call *call, const struct block *block) {
+FAST u64 count_allocation(struct call *call, const struct block *block) {
     struct shard *shard = call->shard;
     if (UNLIKELY(shard->serial == shard->last_serial)) {
         u64 batch = guard.exact ? 1 : SERIAL_BATCH;
@@ -66,7 +66,7 @@ u64 count_allocation(struct call *call, const struct block *block) {
     return shard->serial;
 }
 
-void count_free(struct call *call, const struct block *block) {
+FAST void count_free(struct call *call, const struct block *block) {
     struct shard *shard = call->shard;
     shard->frees++;
     shard->live -= block->end - block->start;

@@ -29,24 +29,29 @@ class GuardLaunch:
         self._flags |= _TRACKS_DESCRIPTORS * fds
 
     def prepare(self, command: Command) -> Command:
-        """Adds the guard to the environment, or refuses a program that would not load it."""
-        library = library_path()
-        if set(str(library)) & set(" :"):
-            raise MemtraceError(
-                f"LD_PRELOAD cannot name {library}; install memtrace in a path without ' ' or ':'"
-            )
-        with command.user.acting():
-            _refuse_if_unguardable(command)
-            _try_file(library, os.O_RDONLY, f"{command.user.name} cannot load the guard")
-            if log := self.settings.values.get("log"):
-                _try_file(Path(str(log)), os.O_WRONLY | os.O_CREAT, "cannot write the guard's log")
-        preloads = [bytes(library), command.environment.get(b"LD_PRELOAD", b"")]
-        added = {
-            b"LD_PRELOAD": b":".join(filter(None, preloads)),
-            b"MEMTRACE_LINK": b"%s%d" % (self.switchboard.address, self._flags),
-            VARIABLE.encode(): os.fsencode(str(self.settings)),
-        }
-        return command._replace(environment=command.environment | added)
+        link = b"%s%d" % (self.switchboard.address, self._flags)
+        return with_guard(command, self.settings, link, _USE_PROBES)
+
+
+def with_guard(command: Command, settings: Settings, link: bytes, remedy: str) -> Command:
+    """Adds the guard to the environment, or refuses a program that would not load it."""
+    library = library_path()
+    if set(str(library)) & set(" :"):
+        raise MemtraceError(
+            f"LD_PRELOAD cannot name {library}; install memtrace in a path without ' ' or ':'"
+        )
+    with command.user.acting():
+        _refuse_if_unguardable(command, remedy)
+        _try_file(library, os.O_RDONLY, f"{command.user.name} cannot load the guard")
+        if log := settings.values.get("log"):
+            _try_file(Path(str(log)), os.O_WRONLY | os.O_CREAT, "cannot write the guard's log")
+    preloads = [bytes(library), command.environment.get(b"LD_PRELOAD", b"")]
+    added = {
+        b"LD_PRELOAD": b":".join(filter(None, preloads)),
+        b"MEMTRACE_LINK": link,
+        VARIABLE.encode(): os.fsencode(str(settings)),
+    }
+    return command._replace(environment=command.environment | added)
 
 
 def _try_file(path: Path, flags: int, failure: str) -> None:
@@ -56,15 +61,15 @@ def _try_file(path: Path, flags: int, failure: str) -> None:
         raise MemtraceError(f"{failure}, {path}: {error.strerror}; check its folder") from None
 
 
-def _refuse_if_unguardable(command: Command) -> None:
+def _refuse_if_unguardable(command: Command, remedy: str) -> None:
     name = command.arguments[0]
     path = shutil.which(name, path=os.fsdecode(command.environment.get(b"PATH", os.defpath)))
     with suppress(OSError):  # launching it will say what is wrong
-        if path and (reason := _why_unguardable(path)):
+        if path and (reason := _why_unguardable(path, remedy)):
             raise MemtraceError(f"{name} {reason}")
 
 
-def _why_unguardable(path: str) -> str | None:
+def _why_unguardable(path: str, remedy: str) -> str | None:
     elf = ElfFile.open(path)
     if not elf.is_elf:
         return None
@@ -74,9 +79,9 @@ def _why_unguardable(path: str) -> str | None:
     if mode & (stat.S_ISUID | stat.S_ISGID):
         return "is setuid or setgid, so it would ignore the guard; check a copy without that bit"
     if not elf.interpreter and not elf.soname:  # the loader can be run as a program
-        return f"is statically linked, so it cannot load the guard; {_USE_PROBES}"
+        return f"is statically linked, so it cannot load the guard; {remedy}"
     if "musl" in (elf.interpreter or ""):
-        return f"uses musl, and the guard needs glibc; {_USE_PROBES}"
+        return f"uses musl, and the guard needs glibc; {remedy}"
     if any(name.startswith(("libasan.", "libtsan.", "liblsan.")) for name in elf.needed):
         return "has a sanitizer, which takes the guard's place; build it without -fsanitize"
     return None

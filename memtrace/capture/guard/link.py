@@ -24,7 +24,10 @@ class Link:
         self.exit: Note | None = None
         self._waits_at_exit = waits_at_exit
         self._heap = GuardHeap(image, greeting.state)
-        self._reader = RingReader(greeting.ring, self._site)
+        # With a method of ours here, a cycle would keep the ring mapped long after the process.
+        self._reader = RingReader(
+            greeting.ring, lambda addresses, cut, tag: image.site(addresses, cut, entry_name(tag))
+        )
 
     def read(self, on_process_note: Callable[[Note], None]) -> Iterator[Events]:
         if self._reader.damaged or (self.exit and self._waits_at_exit):
@@ -55,9 +58,6 @@ class Link:
 
     def close(self) -> None:
         self._reader.ring.close()
-
-    def _site(self, addresses: tuple[int, ...], cut: bool, tag: int | None) -> int:
-        return self.image.site(addresses, cut, entry_name(tag))
 
     def _take(self, note: Note) -> None:
         if note.kind == NoteKind.FAULT and len(note.payload) == FAULT.size:
