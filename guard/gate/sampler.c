@@ -123,5 +123,8 @@ int gate_after(struct call *call) {
     else if (is_just_below(home->last_sp, sp))
         return GO_ON;
     call->address = new_block(call);
-    return call->size && call->address && remember(call->address) ? GO_MARK : GO_ON;
+    if (!call->size || !call->address || !remember(call->address))
+        return GO_ON;
+    call->size |= (u64)call->hook->tag << 56; /* one marker serves all functions */
+    return GO_MARK;
 }

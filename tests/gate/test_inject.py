@@ -125,3 +125,13 @@ def test_plain_attach_removes_the_gate_of_a_killed_memtrace():
     tracer = trace("attach", target.pid)
     target.ask("", "done")
     assert (tracer.stop().kinds, changed_code(target.pid)) == (["leak"], [])
+
+
+def test_a_pool_and_the_heap_beneath_it_are_both_recorded():
+    target = start(build("gate/pool.cpp"))
+    pool = "pool_get:size pool_put:ptr"
+    tracer = trace("attach", "--inject", "--allocator", pool, target.pid)
+    target.ask("", "done")
+    result = tracer.stop()
+    assert [(finding["kind"], finding["bytes"]) for finding in result.findings()] == [("leak", 24)]
+    assert result.report["summary"]["frees"] >= 200

@@ -118,3 +118,12 @@ def test_a_killed_memtraces_gate_is_used_again(mode):
 
     assert finds_the_leak(target, mode)
     assert (gate_mappings(target.pid), changed_code(target.pid)) == (left, [])
+
+
+@BOTH_MODES
+def test_an_allocator_that_is_loaded_later_is_a_gap(mode):
+    target = start(build("gate/small_target.c"))
+    tracer = trace(*mode, target.pid)
+    target.ask("load libmimalloc.so.2", "done")
+    (gap,) = tracer.stop().report["gaps"]
+    assert "mimalloc" in gap

@@ -13,9 +13,11 @@ pytestmark = pytest.mark.ebpf
 def sample_a_burst(target, sample_bytes):
     """The stacks are shown to memtrace first, since a burst of unknown ones would be cut short."""
     tracer = trace("sample", "--sample-bytes", sample_bytes, target.pid)
-    target.ask("few", "done")
-    tracer.signal(signal.SIGUSR1)
-    wait_until(tracer.report_path.exists)
+    for _ in range(5):
+        target.ask("few", "done")
+        tracer.signal(signal.SIGUSR1)
+        wait_until(tracer.report_path.exists)
+        tracer.report_path.unlink()
     target.ask("", "done")
     return tracer.stop()
 
@@ -38,7 +40,7 @@ def test_estimates_hold_through_every_function(allocator):
 def test_no_free_is_missed_when_every_block_is_sampled():
     target, sites = start_every_function(None)
     report = sample_a_burst(target, 1).report
-    expected = {"allocations": 4050, "live_bytes": 2000 * 256}
+    expected = {"allocations": 4250, "live_bytes": 2000 * 256}
     assert [site_of(report, site) for site in sites] == [expected] * len(sites)
 
 

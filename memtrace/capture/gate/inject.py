@@ -82,8 +82,7 @@ class InjectSource(Source):
     def end(self, image: Image, running: bool) -> None:
         if recorder := self._recorders.pop(image.pid, None):
             recorder.gate.write("gate_filter", _State.OFF)
-            if running:
-                recorder.gate.remove(list(self._recorders))
+            recorder.gate.end(running, list(self._recorders))
             recorder.give_back_ring()
 
     def _lane_for(self, image: Image) -> int:
@@ -164,8 +163,7 @@ class _Recorder:
         return int(np.frombuffer(data, np.uint64)[_MISSED_WORD::_THREAD_WORDS].sum()) % (1 << 48)
 
     def _define_site(self, addresses: tuple[int, ...], cut: bool, tag: int | None) -> int:
-        functions = self.gate.planner.functions
-        name = functions[tag].name if tag is not None and tag < len(functions) else None
+        name = self.gate.planner.function_name(tag)
         stack = RawStack(tuple(map(self._libraries.locate, addresses)), cut, name)
         return self.gate.image.stacks.site(self.gate.without_own_frames(stack))
 

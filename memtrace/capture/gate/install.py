@@ -136,10 +136,9 @@ class _Installer:
             mapper = Mapper(Rehearsal(filters, entry), self._locks_memory)
             self._map_gate(mapper, old_gate)
             mapper.map_code(STUBS_NAME, b"", ANY_ADDRESS, PAGE, BESIDE_OTHERS)
-        if self._plan.own_calls:
-            for filters in set(map(seccomp.read_filters, self._registers)):
-                for number, *arguments in self._plan.own_calls:
-                    seccomp.require_allowed(filters, Syscall(number), *arguments, ip=ANY_ADDRESS)
+        filters = seccomp.read_filters(*self._registers) if self._plan.own_calls else ()
+        for number, *arguments in self._plan.own_calls:
+            seccomp.require_allowed(filters, Syscall(number), *arguments, ip=ANY_ADDRESS)
 
     def _map_gate(self, mapper: Mapper, old: int | None) -> int:
         program, plan = self._program, self._plan

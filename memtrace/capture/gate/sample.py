@@ -9,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from memtrace.analysis.events import Events
+from memtrace.analysis.faults import NO_SITE
 from memtrace.binary.allocators import Function, Role
 from memtrace.capture.gate.install import Plan
 from memtrace.capture.gate.program import load_program
@@ -24,6 +25,8 @@ _MARKERS = (
     Function("gate_allocated", 0, 0, Role.ALLOCATE, pointer_argument=0, size_argument=1),
     Function("gate_freed", 0, 0, Role.FREE, pointer_argument=0),
 )
+_TAG_SHIFT = 56  # the gate sends the function's number above the size
+_TAG_BITS = np.uint64(255 << _TAG_SHIFT)
 _OVERFLOW = "the gate had no room for some samples, so estimates are too low; raise --sample-bytes"
 
 
@@ -66,9 +69,11 @@ class SampleSource(RingSource):
 
     def drain(self) -> Iterator[tuple[Image, Events]]:
         for image, events in super().drain():
+            tags = events["size"] & _TAG_BITS
+            events["size"] ^= tags
             if sampler := self._samplers.get(image.pid):
-                walked, places = np.unique(events["stack"], return_inverse=True)
-                sites = [_reported_site(sampler, site) for site in walked.tolist()]
+                walked, places = np.unique(events["stack"] | tags, return_inverse=True)
+                sites = [_reported_site(sampler, each) for each in walked.tolist()]
                 events["stack"] = np.array(sites, np.uint64)[places]
             yield image, events
 
@@ -78,8 +83,8 @@ class SampleSource(RingSource):
 
     def end(self, image: Image, running: bool) -> None:
         super().end(image, running)
-        if (sampler := self._samplers.pop(image.pid, None)) and running:
-            sampler.gate.remove(list(self._samplers))
+        if sampler := self._samplers.pop(image.pid, None):
+            sampler.gate.end(running, list(self._samplers))
 
     def _inherit(self, image: Image) -> _Sampler | None:
         """A forked child has a copy of the gate, with the blocks that its parent sampled."""
@@ -110,10 +115,11 @@ class SampleSource(RingSource):
         self.enable(watch)
 
 
-def _reported_site(sampler: _Sampler, site: int) -> int:
-    if site not in sampler.sites:
-        stacks = sampler.gate.image.stacks
-        stack = sampler.gate.without_own_frames(stacks[site])
-        # The marker does not know which function was called.
-        sampler.sites[site] = stacks.site(stack._replace(allocator=None))
-    return sampler.sites[site]
+def _reported_site(sampler: _Sampler, tag_and_site: int) -> int:
+    if tag_and_site not in sampler.sites:
+        gate, (tag, site) = sampler.gate, divmod(tag_and_site, 1 << _TAG_SHIFT)
+        if site == NO_SITE:
+            return site
+        stack = gate.image.stacks[site]._replace(allocator=gate.planner.function_name(tag))
+        sampler.sites[tag_and_site] = gate.image.stacks.site(gate.without_own_frames(stack))
+    return sampler.sites[tag_and_site]

@@ -3,6 +3,7 @@
 import errno
 import operator
 import os
+import re
 import struct
 from collections.abc import Callable, Sequence
 from itertools import count
@@ -11,6 +12,7 @@ from memtrace.errors import MemtraceError
 from memtrace.process import procfs, ptrace
 from memtrace.process.x86_64 import Syscall
 
+_STRICT_MODE = b"1"
 _AUDIT_ARCH_X86_64 = 0xC000003E
 _HARMLESS_ACTIONS = (0x7FFF, 0x7FFC)  # allow, log
 _LOAD, _LOAD_X, _STORE, _STORE_X, _ARITHMETIC, _JUMP, _RETURN, _MOVE = range(8)
@@ -30,31 +32,39 @@ _OPERATIONS: dict[int, Callable[[int, int], int]] = {
 _CONDITIONS = {0x10: operator.eq, 0x20: operator.gt, 0x30: operator.ge, 0x40: operator.and_}
 
 
-def read_filters(thread: int) -> tuple[bytes, ...]:
-    """The filters of a stopped thread that could object to the gate."""
-    filters = []
-    try:
-        for index in count():
-            filters.append(ptrace.seccomp_filter(thread, index))
-    except OSError as error:
-        if error.errno == errno.ENOENT:
-            return tuple(filters)
-    status = procfs.status(thread)
-    if status.get("Seccomp", "0") == "0" or _is_confined_as_we_are(thread, status):
-        return ()
-    if status["Seccomp"] == "1":
-        raise MemtraceError("it runs in seccomp's strict mode, where the gate would kill it")
-    raise MemtraceError(
-        "it has a seccomp filter that might kill it; to read that filter, memtrace must run "
-        "with CAP_SYS_ADMIN and under no filter itself"
-    )
+def read_filters(*threads: int) -> tuple[bytes, ...]:
+    """The filters of stopped threads that could object to the gate."""
+    filters: set[bytes] = set()
+    unread: dict[tuple[bytes, ...], int] = {}
+    for thread in threads:
+        if not (confinement := _confinement(thread)):
+            continue
+        try:
+            for index in count():
+                filters.add(ptrace.seccomp_filter(thread, index))
+        except OSError as error:
+            if error.errno != errno.ENOENT:
+                unread[confinement] = thread
+    for confinement, thread in unread.items():
+        if confinement[0] == _STRICT_MODE:
+            raise MemtraceError("it runs in seccomp's strict mode, where the gate would kill it")
+        if not _is_confined_as_we_are(thread, confinement):
+            raise MemtraceError(
+                "it has a seccomp filter that might kill it; to read that filter, memtrace must "
+                "run with CAP_SYS_ADMIN and under no filter itself"
+            )
+    return tuple(filters)
 
 
-def _is_confined_as_we_are(thread: int, status: dict[str, str]) -> bool:
+def _confinement(thread: int) -> tuple[bytes, ...]:
+    """The mode, and since Linux 5.9 the number of filters. The target is paused, so be quick."""
+    return tuple(re.findall(rb"\nSeccomp(?:_filters)?:\t([1-9]\d*)", procfs.read(thread, "status")))
+
+
+def _is_confined_as_we_are(thread: int, confinement: tuple[bytes, ...]) -> bool:
     """Both inherited the container's or the service's filter, under which memtrace works."""
     ours = os.getpid()
-    filters = status.get("Seccomp_filters")
-    same_count = filters is not None and filters == procfs.status(ours).get("Seccomp_filters")
+    same_count = len(confinement) == 2 and confinement == _confinement(ours)
     if not same_count or procfs.read(thread, "cgroup") != procfs.read(ours, "cgroup"):
         return False
     os.close(os.memfd_create("memtrace"))  # the one call that memtrace might not have made yet

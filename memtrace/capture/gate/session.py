@@ -103,7 +103,19 @@ class Gate:
         read = self.image.memory.read
         return all(read(p.address, len(p.jump)) == p.jump for p in self.installed.patches)
 
-    def remove(self, known: Sequence[int]) -> None:
+    def end(self, running: bool, known: Sequence[int]) -> None:
+        if running:
+            self._remove(known)
+        image = self.image
+        image.refresh_modules()
+        for elf in {m.elf for m in image.modules} - {each.elf for each in image.allocators}:
+            for allocator in find_allocators(elf):
+                image.gaps.append(
+                    f"{allocator.name} in {elf.path} was loaded after the gate was installed, "
+                    "and was not traced; attach again"
+                )
+
+    def _remove(self, known: Sequence[int]) -> None:
         """Also from any child that was forked too late to become one of the `known` processes."""
         pending = [self.image.pid]
         while pending:

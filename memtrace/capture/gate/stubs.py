@@ -36,7 +36,7 @@ _HOOK_START = struct.Struct("<4Q")  # the twin of struct hook, in two parts
 _HOOK_REST = struct.Struct("<QQ6s4bBBBxxx")
 _PATCHED_ADDRESS = struct.Struct("<Q")  # ends a stub, so that any later memtrace can unpatch
 _TABLE_HEADER, _TABLE_FORMAT = struct.Struct("<4s4xI"), b"\x01\x1b\x03\x3b"
-_UNKNOWN_SIZE = 64
+_UNKNOWN_SIZE, _NO_TAG = 64, 255
 _OPERATOR = re.compile(r"_Z|(tc|mi)_(heap_alloc_)?(new|delete)")
 _ALIGNED = re.compile(r"align|valloc")
 # By the positions of the pointer, size and count.
@@ -172,6 +172,11 @@ class Planner:
         group = self.groups.get(module, StubGroup(module.start, module.end, []))
         self.groups[module] = group._replace(unwind_index=function_index(module.elf) + module.bias)
 
+    def function_name(self, tag: int | None) -> str | None:
+        if tag is None or tag >= min(len(self.functions), _NO_TAG):
+            return None
+        return self.functions[tag].name
+
     def function_at(self, location: Location) -> Function | None:
         for function, elf in zip(self.functions, self._files, strict=True):
             if elf is location.elf and 0 <= location.address - function.address < function.size:
@@ -195,7 +200,7 @@ class Planner:
             _HOOK_START.size,
             *frame,
             *(-1 if position is None else position for position in positions),
-            *(function.family, min(len(self.functions), 255), flags),
+            *(function.family, min(len(self.functions), _NO_TAG), flags),
         )
         self.functions.append(function)
         self._files.append(module.elf)

@@ -1,6 +1,7 @@
 /* Each line loses one block, after doing what the line names. */
 #define _GNU_SOURCE
 #include "serve.h"
+#include <dlfcn.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
@@ -10,7 +11,6 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/time.h>
-#include <sys/wait.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -98,6 +98,7 @@ static void kill_on_call(int number) {
 
 static void work(const char *line) {
     long number;
+    char name[64];
     if (sscanf(line, "churn %ld", &number) == 1)
         churn((void *)number);
     else if (sscanf(line, "forbid %ld", &number) == 1)
@@ -111,6 +112,8 @@ static void work(const char *line) {
     else if (!strcmp(line, "chroot\n") && chroot("."))
         abort();
     else if (!strcmp(line, "lock\n") && mlockall(MCL_CURRENT | MCL_FUTURE))
+        abort();
+    else if (sscanf(line, "load %63s", name) == 1 && !dlopen(name, RTLD_NOW))
         abort();
     lose();
     wipe_stack();
