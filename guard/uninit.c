@@ -92,11 +92,11 @@ __attribute__((noinline)) void uninit_fill(u32 stack, struct block block, u64 fr
         return;
     if (UNLIKELY(block.span->class == HUGE_CLASS))
         to = affordable_end(from, to);
-    paint(block.start + from, block.start + to, 0);
     struct choice choice = uninit.skips_stacks ? uninit.board->otherwise
                                                : uninit_choice(stack, block.end - block.start);
-    from = choice.start > from ? choice.start : from;
-    to = choice.end < to ? choice.end : to;
-    if (from < to)
-        lay_tile(block.start, from, to);
+    u64 start = choice.start > from ? choice.start : from, end = choice.end < to ? choice.end : to;
+    if (start != from || end != to)
+        paint(block.start + from, block.start + to, 0);
+    if (start < end)
+        lay_tile(block.start, start, end);
 }

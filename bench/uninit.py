@@ -1,0 +1,19 @@
+"""The time to a clean verdict from `memtrace uninit`, against Valgrind's."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from bench.guard import PROGRAMS
+from bench.timing import Row, medians, seconds
+from tests import harness
+
+
+def measure() -> Iterator[Row]:
+    for name in ("sqlite", "Lua"):
+        command = PROGRAMS[name]
+        harness.need(command[0])
+        ours = partial(seconds, *harness.MEMTRACE, "uninit", "--", *command)
+        valgrind = partial(seconds, harness.need("valgrind"), "--error-exitcode=1", *command)
+        took = medians({"memtrace": ours, "Valgrind": valgrind})
+        peer = "Valgrind", took["Valgrind"]
+        yield Row(f"{name}, clean verdict", took["memtrace"], "s", peer, at_least=3, speedup=True)

@@ -1,0 +1,9 @@
+#include <stdio.h>
+#include <stdlib.h>
+
+char *volatile bytes;
+
+void work(void) {
+    bytes = malloc(8); // @plugin
+    printf("%d\n", bytes[6]);
+}
