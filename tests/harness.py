@@ -35,7 +35,7 @@ WORKLOADS = ROOT / "bench" / "workloads"
 MEMTRACE = [sys.executable, "-m", "memtrace"]
 USER = pwd.getpwnam("nobody") if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
 SESSION_VARIABLE = "MEMTRACE_TEST_FOLDER"
-TIMEOUT = 90
+TIMEOUT = int(os.environ.get("MEMTRACE_TEST_TIMEOUT", 90))
 
 _started = []
 
