@@ -182,12 +182,16 @@ void release(const struct caller *caller, enum entry entry, void *pointer);
 void *resize_block(const struct caller *caller, enum entry entry, void *pointer, u64 size);
 
 /* malloc.c */
+void find_next_free(void);
 u64 usable_alignment(u64 wanted);
 
-/* Clears the dead frames of a call that has just returned. A later frame with unset bytes would
- * bring the copies of the pointer in them back to life, where they hide a leak. */
+/* Clears the vector registers, and the dead frames of a call that has just returned. A later frame
+ * with unset bytes would bring the copies of the pointer in them back to life, where they hide a
+ * leak. */
 HOT void *without_traces(void *pointer, const int bytes) {
-    __asm__ volatile("pxor %%xmm0, %%xmm0\n"
+    __asm__ volatile(".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15\n"
+                     "pxor %%xmm\\n, %%xmm\\n\n"
+                     ".endr\n"
                      ".set depth, 0\n"
                      ".rept %c1 / 16\n"
                      ".set depth, depth + 16\n"
@@ -195,7 +199,8 @@ HOT void *without_traces(void *pointer, const int bytes) {
                      ".endr"
                      : "+r"(pointer)
                      : "i"(bytes)
-                     : "xmm0", "memory");
+                     : "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8",
+                       "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "memory");
     return pointer;
 }
 

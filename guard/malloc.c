@@ -5,8 +5,12 @@
 
 #include "guard.h"
 
+HOT bool passes_on(void) {
+    return !guard.is_allocator && (start_if_needed(), !guard.is_allocator);
+}
+
 #define PASS_ON(name, ...)                                                                         \
-    if (UNLIKELY(!guard.is_allocator) && (start_if_needed(), !guard.is_allocator))                 \
+    if (UNLIKELY(passes_on()))                                                                     \
     return NEXT(name)(__VA_ARGS__)
 
 HOT u64 product(size_t count, size_t size) {
@@ -32,8 +36,16 @@ ENTRY_POINT void *calloc(size_t count, size_t size) {
     return allocate(CALLER, ENTRY_CALLOC, product(count, size), ALIGNMENT);
 }
 
+/* dlsym frees its last error, so this one cannot be looked up on first use. */
+static __typeof__(free) *next_free;
+
+void find_next_free(void) {
+    next_free = NEXT(free);
+}
+
 ENTRY_POINT void free(void *pointer) {
-    PASS_ON(free, pointer);
+    if (UNLIKELY(passes_on()))
+        return next_free(pointer);
     if (!pointer)
         return;
     notice_unloading(CALLER);

@@ -51,6 +51,13 @@ HOT bool are_ours(void) {
     return operators == OURS;
 }
 
+/* dlsym discards the message of dlerror, which the program's first `new` might be for. */
+__attribute__((constructor)) static void decide_early(void) {
+    extern void get_new_handler(void) __asm__(NEW_HANDLER_SYMBOL) __attribute__((weak));
+    if (get_new_handler)
+        are_ours();
+}
+
 /* A C program may have loaded the C++ runtime privately, with a plug-in. */
 static void *runtime_function(const char *name, const struct caller *caller) {
     void *function = dlsym(RTLD_NEXT, name);

@@ -45,6 +45,8 @@ static void start_program(void) {
     if (guard.settings.fence)
         fence_start();
     guard.is_allocator = !uses_rivals_interface();
+    if (!guard.is_allocator)
+        find_next_free();
     guard.version = LAYOUT_VERSION;
     if (link) {
         exec_start(environment);

@@ -10,6 +10,7 @@
 #define COUNT(array) (sizeof array / sizeof *array)
 
 static const char *const allocator_libraries[] = {"libjemalloc", "libtcmalloc", "libmimalloc"};
+static const char *const sanitizers[] = {"libasan", "libtsan", "liblsan", "libclang_rt."};
 static const char *const own_interfaces[] = {"allocx",  "tc_malloc", "tc_free",
                                              "tc_new",  "tc_delete", "mi_malloc",
                                              "mi_free", "mi_new",    "mi_heap"};
@@ -43,11 +44,15 @@ static bool is_allocator(const struct link_map *module) {
                      COUNT(allocator_libraries));
 }
 
-/* The guard can take the place of jemalloc and its like, unless their own functions are called. */
+/* The guard can take the place of jemalloc and its like, unless their own functions are called.
+ * It cannot take a sanitizer's. */
 bool uses_rivals_interface(void) {
     bool has_rival = false;
-    for (const struct link_map *module = _r_debug.r_map; module; module = module->l_next)
+    for (const struct link_map *module = _r_debug.r_map; module; module = module->l_next) {
+        if (holds_any(module->l_name, strlen(module->l_name), sanitizers, COUNT(sanitizers)))
+            return true;
         has_rival |= is_allocator(module);
+    }
     for (const struct link_map *module = _r_debug.r_map; module && has_rival;
          module = module->l_next) {
         u64 names = dynamic_entry(module, DT_STRTAB);
@@ -59,6 +64,11 @@ bool uses_rivals_interface(void) {
             return true;
     }
     return false;
+}
+
+/* ASan would end a program in which another library comes before it. */
+EXPORT const char *__asan_default_options(void) {
+    return "verify_asan_link_order=0";
 }
 
 bool is_defined_by_program(const char *name) {

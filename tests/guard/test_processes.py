@@ -98,6 +98,13 @@ def test_another_allocator_is_a_gap_and_no_finding(source, flags):
     assert (result.kinds, result.status) == ([], 24)
 
 
+@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+def test_a_sanitized_child_runs_unchecked(sanitizer):
+    script = f"ASAN_OPTIONS=detect_leaks=0 {errors(f'-fsanitize={sanitizer}')} nothing; true"
+    result = run("run", "--guard", "--", "sh", "-c", script)
+    assert (result.status, result.stdout) == (24, "done\n")
+
+
 def test_free_looked_up_in_libc_is_the_guards():
     source = """
         #include <dlfcn.h>

@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from memtrace.binary.elf import ElfFile
 from memtrace.capture.guard.library import library_path
 from memtrace.capture.guard.settings import VARIABLE, Settings
 from memtrace.capture.guard.switchboard import Switchboard
@@ -70,18 +69,19 @@ def _refuse_if_unguardable(command: Command, remedy: str) -> None:
 
 
 def _why_unguardable(path: str, remedy: str) -> str | None:
-    elf = ElfFile.open(path)
-    if not elf.is_elf:
+    if Path(path).stat().st_mode & (stat.S_ISUID | stat.S_ISGID):
+        return "is setuid or setgid, so it would ignore the guard; check a copy without that bit"
+    with Path(path).open("rb") as file:
+        start = file.read(4096)
+    if not start.startswith(b"\x7fELF") or b"/ld-linux-x86-64.so" in start:
         return None
+    from memtrace.binary.elf import ElfFile  # loads numpy, which the usual program must not await
+
+    elf = ElfFile.open(path)
     if not elf.is_x86_64:
         return "is not an x86-64 program, which the guard needs"
-    mode = Path(path).stat().st_mode
-    if mode & (stat.S_ISUID | stat.S_ISGID):
-        return "is setuid or setgid, so it would ignore the guard; check a copy without that bit"
     if not elf.interpreter and not elf.soname:  # the loader can be run as a program
         return f"is statically linked, so it cannot load the guard; {remedy}"
     if "musl" in (elf.interpreter or ""):
         return f"uses musl, and the guard needs glibc; {remedy}"
-    if any(name.startswith(("libasan.", "libtsan.", "liblsan.")) for name in elf.needed):
-        return "has a sanitizer, which takes the guard's place; build it without -fsanitize"
     return None
