@@ -1,7 +1,7 @@
 """One address space, from exec, fork or attach until exec or exit."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Literal
 
 from memtrace.analysis.faults import Fault
@@ -91,8 +91,11 @@ class Image:
                 self.stacks.perf_maps[call] = self.perf_map
         return location
 
-    def site(self, return_addresses: Iterable[int], cut: bool, allocator: str | None) -> int:
-        locations = tuple(map(self.locate, return_addresses))
+    def site(self, return_addresses: Sequence[int], cut: bool, allocator: str | None) -> int:
+        try:  # most stacks are made of known places, and there may be very many
+            locations = tuple(map(self._locations.__getitem__, return_addresses))
+        except KeyError:
+            locations = tuple(map(self.locate, return_addresses))
         if cut and locations and self.loader and locations[-1].elf is self.loader.elf:
             # The loader's first function, which runs constructors, has no unwind rule.
             cut = rule_at(self.loader.elf, locations[-1].address) != RuleKind.GUESS

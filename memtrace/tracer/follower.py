@@ -62,6 +62,9 @@ class Follower:
     def _on_fork(self, notice: Forked, parent: Traced | None) -> None:
         tracer, child, held = self._tracer, notice.child, notice.hold.in_force
         tracer.followed.add(child)
+        if not notice.pid:
+            reason = "not traced: its parent was killed during the fork"
+            tracer.results.add_gap(child, procfs.program(child), reason)
         if parent is None:
             return
         try:

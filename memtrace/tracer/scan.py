@@ -29,6 +29,7 @@ from memtrace.process.mappings import Mapping, read_mappings
 from memtrace.tracer import glibc, roots
 from memtrace.tracer.sites import is_pinned
 from memtrace.tracer.slack import with_slack
+from memtrace.tracer.trimming import trimmed
 
 Candidates = NDArray[np.uint64]
 
@@ -61,6 +62,7 @@ class Scanner:
         self._threads = [
             roots.ThreadRoots(image, state, exiting and state is states[0]) for state in states
         ]
+        self._to_read = self._mappings
         self._held_by_kernel = np.array(procfs.epoll_data(states[0].thread), np.uint64)
         arenas, heaps = glibc.arenas_and_heaps(image, self._mappings)
         self._records = [*image.private_ranges, *arenas]
@@ -76,7 +78,7 @@ class Scanner:
         """`meanwhile` is called often, with the number of bytes just read."""
         writable = [mapping for mapping in self._mappings if mapping.path != "[vsyscall]"]
         lowest, span = writable[0].start, writable[-1].end - writable[0].start
-        for address, words in self._image.memory.data(self._mappings):
+        for address, words in self._image.memory.data(self._to_read):
             yield candidates(address, words, lowest, span)
             if meanwhile:
                 meanwhile(words.nbytes)
@@ -100,6 +102,10 @@ class Scanner:
         graph = pointer_graph(with_slack(self._image, blocks), dead)
         if any(allocator.name in _LEAVE_FREE_LIST_LINKS for allocator in self._image.allocators):
             graph.expect_free_list_links(np.ascontiguousarray(blocks["time"]))
+        if self._image.heap_ranges and self._exact and self._ledger.heap.whole:
+            # The guard's ring, records and quarantine are large. A lazy search can skip them.
+            unused = as_ranges(self._image.private_ranges + self._image.heap_ranges)
+            self._to_read = trimmed(self._mappings, unused, blocks)
         for batch in found if len(blocks) else ():
             graph.link(batch)
         return self._mark(blocks, graph)

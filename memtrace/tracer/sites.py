@@ -4,6 +4,7 @@ import re
 from itertools import takewhile
 
 from memtrace.binary.demangle import demangle_all
+from memtrace.capture.guard.library import SONAME as GUARD
 from memtrace.capture.image import Image
 from memtrace.capture.stacks import Location, RawStack
 from memtrace.process.modules import Module
@@ -17,7 +18,7 @@ _RUNTIMES = (
     "libc++abi.so",
     "libgcc_s.so",
     "ld-",
-    "libmemtrace_guard.so",
+    GUARD,
 )
 _RUNTIME_FUNCTIONS = ("_IO_file_doallocate", "_IO_wfile_doallocate", "_dl_", "_nl_", "__libc_")
 _OPENERS = re.compile(
@@ -97,7 +98,9 @@ def _is_fopens_helper(location: Location) -> bool:
 
 def from_allocators_caller(stack: RawStack) -> RawStack:
     """C++'s new and delete reach the probes through malloc and free, but are the allocator too."""
-    locations, allocator = stack.locations, stack.allocator
+    # The guard wraps some of libc's functions, which is no concern of the program's.
+    locations = tuple(each for each in stack.locations if not each.elf or each.elf.soname != GUARD)
+    allocator = stack.allocator
     while len(locations) > 1 and (name := function_at(locations[0])).startswith(_NEW_AND_DELETE):
         locations, allocator = locations[1:], name
     return RawStack(locations, stack.cut, allocator)

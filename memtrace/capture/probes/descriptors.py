@@ -143,16 +143,9 @@ class LoaderSource(RingSource):
     drain_when_idle = 0.1
 
     def begin(self, image: Image) -> None:
-        watch = self.watch(image, image.pid)
-        try:
+        with self.starting(image) as watch:
             if not watch.links.sets:
                 self.probe_loader(watch)
-        except UntraceableError:
-            self.unshare(image.pid)
-            raise
-        if image.origin == "exec" and image.loader:
-            self.keeper.expect_start_up_hold(image.pid)
-        self.enable(watch)
 
     def share(self, image: Image, pid: int) -> None:
         """A vfork child loads no library."""

@@ -1,6 +1,7 @@
 """The loaded BPF program and its maps."""
 
 import mmap
+import os
 import random
 
 import numpy as np
@@ -12,7 +13,8 @@ from memtrace.capture.probes.layout import Map
 from memtrace.capture.probes.ring import Ring
 
 MOST_PROCESSES = 8192  # at one time
-_MOST_THREADS = 8192  # beyond this, the state of the longest idle is dropped
+# Beyond 8192, the state of the longest idle is dropped. Each processor hoards 128 free entries.
+_MOST_THREADS = 8192 + 128 * (os.cpu_count() or 1)
 
 
 class Program:

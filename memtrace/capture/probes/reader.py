@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,6 +66,19 @@ class RingSource(Source):
             for probes in model.links.sets:
                 self.probe(watch, probes)
         return watch
+
+    @contextmanager
+    def starting(self, image: Image) -> Iterator[Watch]:
+        """For setting an image's probes. They count from the end of the block."""
+        watch = self.watch(image, image.pid)
+        try:
+            yield watch
+        except UntraceableError:
+            self.unshare(image.pid)
+            raise
+        if image.origin == "exec" and image.loader:
+            self.keeper.expect_start_up_hold(image.pid)
+        self.enable(watch)
 
     def probe(self, watch: Watch, probes: ProbeSet) -> None:
         try:

@@ -47,8 +47,7 @@ class ProbeSource(RingSource):
         if image.origin == "attach" and image.parent is None:
             found = [each for module in image.modules for each in self._plan(module.elf)[0]]
             restore_and_check(self.keeper, image, found)
-        watch = self.watch(image, image.pid)
-        try:
+        with self.starting(image) as watch:
             if not watch.links.sets:
                 image.allocators.clear()
                 self._probe_new_modules(watch)
@@ -56,12 +55,6 @@ class ProbeSource(RingSource):
             still_loading = image.loader and len(image.modules) <= 3
             if self.needs_allocator and not image.allocators and not still_loading:
                 raise UntraceableError(NO_ALLOCATOR)
-        except UntraceableError:
-            self.unshare(image.pid)
-            raise
-        if image.origin == "exec" and image.loader:
-            self.keeper.expect_start_up_hold(image.pid)
-        self.enable(watch)
 
     def on_libraries(self, watch: Watch, thread: int) -> None:
         super().on_libraries(watch, thread)

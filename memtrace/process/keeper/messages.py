@@ -32,7 +32,7 @@ class ThreadState(NamedTuple):
 
 
 class Forked(NamedTuple):
-    pid: int
+    pid: int  # 0 if the parent was killed before it could tell
     hold: Hold
     child: int
     shares_memory: bool  # vfork, posix_spawn

@@ -220,7 +220,7 @@ class Server:
     def _next_deadline(self) -> float:
         pauses = (process.paused_until or math.inf for process in self._stops.processes.values())
         brake = time.monotonic() + _BRAKE_INTERVAL if self._overloaded else math.inf
-        return min(brake, math.inf, *pauses, *self._stops.held.values())
+        return min(brake, self._stops.newborns.deadline, *pauses, *self._stops.held.values())
 
     def _release_overdue(self) -> None:
         now = time.monotonic()

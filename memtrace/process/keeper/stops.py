@@ -21,6 +21,7 @@ from memtrace.process.keeper.messages import (
     ThreadState,
     Waiting,
 )
+from memtrace.process.keeper.newborns import Newborns
 from memtrace.process.keeper.restart import Restarter
 from memtrace.process.ptrace import Event
 from memtrace.process.x86_64 import CODE_SEGMENT_64, Registers, Syscall
@@ -28,6 +29,8 @@ from memtrace.process.x86_64 import CODE_SEGMENT_64, Registers, Syscall
 _SI_KERNEL = 0x80
 _CLONE_VM = 0x100
 _CLONE_THREAD = 0x10000
+# Without reaping: a signal whose stop was reaped is lost if the keeper is killed.
+_LOOK = os.WEXITED | os.WNOHANG | os.WNOWAIT | ptrace.WAIT_ALL
 _HOLD_BIT = 1 << HOLD_SIGNAL - 1
 # A process that is exiting has finished its work, so its scan may take longer than a pause.
 _EXIT_PATIENCE = 30.0
@@ -67,9 +70,9 @@ class Stops:
         self.threads: dict[int, Thread] = {}
         self.held: dict[int, float] = {}  # deadlines by thread
         self.reader_is_away = False  # then nothing is held, until it is heard from again
+        self.newborns = Newborns()
         self._tell = tell
         self._patience = patience
-        self._unclaimed: dict[int, int] = {}  # first stops that came before the parent's report
 
     def add(self, pid: int, thread_id: int) -> Thread:
         process = self.processes.setdefault(pid, Process(pid))
@@ -82,15 +85,16 @@ class Stops:
         # A storm of signals must not keep requests and deadlines waiting.
         if all(self._serve_one() for _ in range(4 * len(self.threads) + 64)):
             signal.raise_signal(signal.SIGCHLD)  # come back for the rest
+        else:
+            for orphan in self.newborns.orphans():
+                self._add_child(Forked(0, Hold((), 0), orphan, False, False))
         for process in self.processes.values():
             if process.exiting and process.last_states:
                 self._tell_if_exiting(process)
 
     def _serve_one(self) -> bool:
-        # Looking without reaping: a signal whose stop was reaped is lost if the keeper is killed.
-        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT | ptrace.WAIT_ALL
         try:
-            report = os.waitid(os.P_ALL, 0, flags)
+            report = os.waitid(os.P_ALL, 0, _LOOK)
         except ChildProcessError:
             return False
         if report is None:
@@ -156,9 +160,8 @@ class Stops:
         event = status >> 16
         if event == Event.EXEC:
             self._replace_threads(thread_id)
-        thread = self.threads.get(thread_id)
+        thread = self.threads.get(thread_id) or self._meet(thread_id, status)
         if thread is None:
-            self._unclaimed[thread_id] = status
             return
         if not os.WIFSTOPPED(status):
             self._on_death(thread, status)
@@ -177,6 +180,15 @@ class Stops:
                 self._on_hold_signal(thread)
         finally:
             self.resume_if_free(thread)
+
+    def _meet(self, thread_id: int, status: int) -> Thread | None:
+        """Its parent has not reported it yet, and may never."""
+        self.newborns.take(thread_id)
+        if os.WIFSTOPPED(status):
+            if (pid := int(procfs.status(thread_id).get("Tgid", thread_id))) != thread_id:
+                return self.add(pid, thread_id)
+            self.newborns.add(thread_id, status)
+        return None
 
     def _on_stop(self, thread: Thread, number: int) -> None:
         thread.process.job_stopped = number != signal.SIGTRAP
@@ -202,17 +214,25 @@ class Stops:
         child_id = ptrace.event_message(parent.id)
         flags = _clone_flags(parent.id, ptrace.registers(parent.id))
         pid = parent.process.pid
+        # A parent that was killed just now is at its exit stop, whose message is no child.
+        if ptrace.signal_code(parent.id) >> 8 == Event.EXIT or child_id in self.threads:
+            return
+        os.waitid(os.P_PID, child_id, _LOOK)  # raises if it has come and gone already
         if flags & _CLONE_THREAD:
             self.add(pid, child_id)
         else:
-            self.add(child_id, child_id)
             alone = len(parent.process.threads) == 1
             # The parent waits only where the child's table is to be a copy of its own.
             copies = alone and not flags & _CLONE_VM
             hold = self.hold(child_id, *[parent.id] * copies)
-            self._tell(Forked(pid, hold, child_id, bool(flags & _CLONE_VM), alone))
-        if child_id in self._unclaimed:
-            self._dispatch(child_id, self._unclaimed.pop(child_id))
+            self._add_child(Forked(pid, hold, child_id, bool(flags & _CLONE_VM), alone))
+
+    def _add_child(self, notice: Forked) -> None:
+        self.add(notice.child, notice.child)
+        self._tell(notice)
+        if (first_stop := self.newborns.take(notice.child)) is not None:
+            with suppress(ProcessLookupError):
+                self._dispatch(notice.child, first_stop)
 
     def _replace_threads(self, pid: int) -> None:
         """exec leaves one thread, which takes over the pid."""
