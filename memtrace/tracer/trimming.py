@@ -1,0 +1,28 @@
+"""Leaves out of a scan the memory that can hold no pointer that counts."""
+
+import numpy as np
+
+from memtrace.analysis.reachability import Blocks, Ranges, as_ranges, extents, merged
+from memtrace.process.mappings import Mapping
+
+_PIECE = np.uint64(64 * 1024)  # skipping less would cost more than reading it
+
+
+def trimmed(mappings: list[Mapping], dead: Ranges, blocks: Blocks) -> list[Mapping]:
+    """`dead` is whole pages whose words count only where they lie in a live block."""
+    dead = merged(dead)
+    live = merged(extents(blocks) // _PIECE * _PIECE + np.array([0, _PIECE], np.uint64))
+    places = as_ranges(mapping[:2] for mapping in mappings)
+    edges = np.unique(np.concatenate([dead, live, places]))
+    in_dead, in_live, in_place = (
+        np.searchsorted(ranges.ravel(), edges[:-1], "right") for ranges in (dead, live, places)
+    )
+    wanted = (in_place % 2 == 1) & ((in_dead % 2 == 0) | (in_live % 2 == 1))
+    pieces: list[Mapping] = []
+    for index in np.flatnonzero(wanted).tolist():
+        mapping = mappings[in_place[index] // 2]
+        if mapping.permissions[3] == "s":  # read through its file, and so as a whole
+            pieces += [mapping] * (pieces[-1:] != [mapping])
+        else:
+            pieces.append(mapping._replace(start=int(edges[index]), end=int(edges[index + 1])))
+    return pieces
