@@ -12,6 +12,7 @@ Every wait has a time limit, and whatever a test starts is killed when the test 
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -140,7 +141,7 @@ class Result:
     stderr: str
     report_path: Path | None
 
-    @property
+    @functools.cached_property
     def report(self):
         assert self.report_path.exists(), f"no report; status {self.status}:\n{self.stderr}"
         return json.loads(self.report_path.read_text())

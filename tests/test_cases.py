@@ -12,6 +12,7 @@ Every `expect` matches a finding and every finding an `expect`. A named stack ho
 end in `// @a`. Counts and bytes are sums over the matches. No `expect` means a clean, complete run.
 """
 
+import functools
 import re
 import shlex
 from collections import defaultdict
@@ -48,10 +49,15 @@ def build(source, fields):
     return program
 
 
+@functools.cache
+def marked_line(source, mark):
+    before, _ = source.read_text().split(f"// {mark}\n")
+    return before.count("\n") + 1
+
+
 def passes_through(stack, source, marks):
     lines = {frame["line"] for frame in stack if (frame["file"] or "").endswith(source.name)}
-    text = source.read_text().splitlines()
-    return set(marks.split(",")) <= {text[line - 1].rpartition("// ")[2] for line in lines if line}
+    return {marked_line(source, mark) for mark in marks.split(",")} <= lines
 
 
 def check(expectation, findings, source):
@@ -88,8 +94,8 @@ def test_case(source, mode):
 
     print(result.stderr)  # shown on a failure
     report, findings = result.report, result.findings()
-    explained = [match for each in fields["expect"] for match in check(each, findings, source)]
-    assert [finding for finding in findings if finding not in explained] == []
+    explained = {id(match) for each in fields["expect"] for match in check(each, findings, source)}
+    assert [finding["kind"] for finding in findings if id(finding) not in explained] == []
     assert all(text in result.stdout for text in fields["prints"])
     assert (report["source"], report["summary"]["lost_events"]) == (expected_source, 0)
     if fields["expect"]:
