@@ -104,9 +104,8 @@ struct guard {
     struct range ranges[MOST_RANGES];
     struct fault faults[MOST_FAULTS];
 
-    bool traced;       /* started by memtrace, which reports; otherwise the guard does */
-    bool exact;        /* serial numbers and totals are needed now, not in batches */
-    bool is_allocator; /* otherwise every call is passed on to the next one */
+    bool traced; /* started by memtrace, which reports; otherwise the guard does */
+    bool exact;  /* serial numbers and totals are needed now, not in batches */
     bool has_own_malloc, over_limit, fences_ran_out;
     u16 forks;
     u32 pid;
@@ -182,7 +181,7 @@ void release(const struct caller *caller, enum entry entry, void *pointer);
 void *resize_block(const struct caller *caller, enum entry entry, void *pointer, u64 size);
 
 /* malloc.c */
-void find_next_free(void);
+bool passes_on(void);
 u64 usable_alignment(u64 wanted);
 
 /* Clears the vector registers, and the dead frames of a call that has just returned. A later frame
@@ -277,7 +276,7 @@ void notice_unloading(const struct caller *caller);
 
 /* rivals.c */
 void rivals_start(void);
-bool uses_rivals_interface(void);
+bool must_stand_aside(void);
 bool is_defined_by_program(const char *name);
 
 #endif

@@ -5,8 +5,18 @@
 
 #include "guard.h"
 
-HOT bool passes_on(void) {
-    return !guard.is_allocator && (start_if_needed(), !guard.is_allocator);
+static enum { UNDECIDED, ALLOCATES, PASSES_ON } role;
+static __typeof__(free) *next_free;
+
+static __attribute__((noinline)) bool decide(void) {
+    if (role == UNDECIDED && (role = must_stand_aside() ? PASSES_ON : ALLOCATES) == PASSES_ON)
+        next_free = NEXT(free); /* later, dlsym might have an error message to free */
+    return role == PASSES_ON;
+}
+
+/* Whether every call goes to the next allocator. */
+FAST bool passes_on(void) {
+    return role != ALLOCATES && decide();
 }
 
 #define PASS_ON(name, ...)                                                                         \
@@ -34,13 +44,6 @@ ENTRY_POINT void *calloc(size_t count, size_t size) {
     if (UNLIKELY(lending))
         return loan;
     return allocate(CALLER, ENTRY_CALLOC, product(count, size), ALIGNMENT);
-}
-
-/* dlsym frees its last error, so this one cannot be looked up on first use. */
-static __typeof__(free) *next_free;
-
-void find_next_free(void) {
-    next_free = NEXT(free);
 }
 
 ENTRY_POINT void free(void *pointer) {

@@ -33,8 +33,7 @@ static bool in_same_module(void *function, const char *symbol) {
 /* If the program or one of its libraries replaces any operator, the guard's stand aside, and it
  * sees only the calls of malloc and free beneath. Whole allocators, such as tcmalloc, give way. */
 static __attribute__((noinline)) void decide(void) {
-    start_if_needed();
-    bool replaced = !guard.is_allocator;
+    bool replaced = passes_on();
     for (u64 index = 0; index < sizeof replaceable / sizeof *replaceable; index++)
         replaced |= is_defined_by_program(replaceable[index]);
     void *next = dlsym(RTLD_NEXT, "_Znwm");

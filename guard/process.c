@@ -44,9 +44,6 @@ static void start_program(void) {
     stacks_start();
     if (guard.settings.fence)
         fence_start();
-    guard.is_allocator = !uses_rivals_interface();
-    if (!guard.is_allocator)
-        find_next_free();
     guard.version = LAYOUT_VERSION;
     if (link) {
         exec_start(environment);

@@ -9,11 +9,11 @@
 
 #define COUNT(array) (sizeof array / sizeof *array)
 
-static const char *const allocator_libraries[] = {"libjemalloc", "libtcmalloc", "libmimalloc"};
-static const char *const sanitizers[] = {"libasan", "libtsan", "liblsan", "libclang_rt."};
-static const char *const own_interfaces[] = {"allocx",  "tc_malloc", "tc_free",
-                                             "tc_new",  "tc_delete", "mi_malloc",
-                                             "mi_free", "mi_new",    "mi_heap"};
+static const char *const allocators[] = {"libjemalloc", "libtcmalloc", "libmimalloc", NULL};
+static const char *const sanitizers[] = {"libasan", "libtsan", "liblsan", "libclang_rt.", NULL};
+static const char *const own_interfaces[] = {"allocx",    "tc_malloc", "tc_free", "tc_new",
+                                             "tc_delete", "mi_malloc", "mi_free", "mi_new",
+                                             "mi_heap",   NULL};
 
 #define OURS(name)                                                                                 \
     { #name, name }
@@ -32,37 +32,43 @@ static u64 dynamic_entry(const struct link_map *module, long tag) {
     return 0;
 }
 
-static bool holds_any(const char *text, u64 length, const char *const *words, u64 count) {
-    while (count--)
-        if (memmem(text, length, words[count], strlen(words[count])))
+/* It calls no libc function, since a sanitizer that is starting cannot take that yet. */
+static bool is_named_like(const struct link_map *module, const char *const *words) {
+    for (; *words; words++) {
+        for (const char *start = module->l_name; *start; start++) {
+            u64 same = 0;
+            while ((*words)[same] && (*words)[same] == start[same])
+                same++;
+            if (!(*words)[same])
+                return true;
+        }
+    }
+    return false;
+}
+
+static bool calls_own_interface(const struct link_map *module) {
+    u64 names = dynamic_entry(module, DT_STRTAB), bytes = dynamic_entry(module, DT_STRSZ);
+    bool is_relocated = names && names >= module->l_addr; /* the vdso's is not */
+    if (!is_relocated || module->l_ld == _DYNAMIC || is_named_like(module, allocators))
+        return false;
+    for (const char *const *word = own_interfaces; *word; word++)
+        if (memmem((const char *)names, bytes, *word, strlen(*word)))
             return true;
     return false;
 }
 
-static bool is_allocator(const struct link_map *module) {
-    return holds_any(module->l_name, strlen(module->l_name), allocator_libraries,
-                     COUNT(allocator_libraries));
-}
-
 /* The guard can take the place of jemalloc and its like, unless their own functions are called.
  * It cannot take a sanitizer's. */
-bool uses_rivals_interface(void) {
+bool must_stand_aside(void) {
     bool has_rival = false;
     for (const struct link_map *module = _r_debug.r_map; module; module = module->l_next) {
-        if (holds_any(module->l_name, strlen(module->l_name), sanitizers, COUNT(sanitizers)))
+        if (is_named_like(module, sanitizers))
             return true;
-        has_rival |= is_allocator(module);
+        has_rival |= is_named_like(module, allocators);
     }
-    for (const struct link_map *module = _r_debug.r_map; module && has_rival;
-         module = module->l_next) {
-        u64 names = dynamic_entry(module, DT_STRTAB);
-        bool is_relocated = names >= module->l_addr; /* the vdso's is not */
-        bool is_guard = module->l_ld == _DYNAMIC;
-        if (names && is_relocated && !is_guard && !is_allocator(module) &&
-            holds_any((char *)names, dynamic_entry(module, DT_STRSZ), own_interfaces,
-                      COUNT(own_interfaces)))
+    for (const struct link_map *module = _r_debug.r_map; module; module = module->l_next)
+        if (has_rival && calls_own_interface(module))
             return true;
-    }
     return false;
 }
 
@@ -118,7 +124,7 @@ static void redirect_libc_symbols(void) {
 
 void rivals_start(void) {
     guard.has_own_malloc = is_defined_by_program("malloc");
-    if (guard.is_allocator && !guard.has_own_malloc)
+    if (!passes_on() && !guard.has_own_malloc)
         return redirect_libc_symbols();
     if (!guard.traced)
         say("the program uses an allocator of its own, whose blocks are not checked");
