@@ -1,6 +1,7 @@
 """`attach --inject`: what it records, and how it copes with a target that outruns it."""
 
 import signal
+from contextlib import closing
 
 import harness
 import pytest
@@ -16,8 +17,13 @@ from harness import build, functions, start, trace
 from test_cases import build as build_case
 from test_cases import check, header
 
+from memtrace.capture.gate.program import load_program, named
+from memtrace.process.mappings import read_mappings
+from memtrace.process.memory import Memory
+
 pytestmark = pytest.mark.ptrace
 
+OFF, ON = 0, 2
 CASES = [
     *("double_free_across_threads.c", "double_free_by_realloc.c", "invalid_free_interior.c"),
     *("leak_after_bad_alloc.cpp", "leak_after_exec.c", "leak_failed_realloc.c"),
@@ -84,19 +90,32 @@ def test_hard_stacks_leave_the_target_and_the_ring_whole(work):
     assert target.finish().status == 0
 
 
+def gate_state(pid):
+    program = load_program("recorder")
+    (gate,) = named(read_mappings(pid), program.name)
+    with closing(Memory(pid)) as memory:
+        return memory.read(gate.start + program.offset("gate_filter"), 1)[0]
+
+
 def test_a_stopped_memtrace_loses_events_but_neither_holds_the_target_nor_misjudges():
     pairs = 2_000_000
     target = start(build("gate/small_target.c"))
     tracer = trace("attach", "--inject", target.pid)
     tracer.signal(signal.SIGSTOP)
     target.ask(f"churn {pairs}", "done")
+    assert gate_state(target.pid) == OFF
     tracer.signal(signal.SIGCONT)
+    harness.wait_until(lambda: gate_state(target.pid) == ON)
+    target.ask("", "done")
     result = tracer.stop()
 
     summary = result.report["summary"]
     assert summary["lost_events"] > pairs
-    assert summary["lost_events"] + summary["allocations"] + summary["frees"] == 2 * pairs + 1
-    assert (result.kinds, result.report["complete"]) == ([], False)
+    assert summary["lost_events"] + summary["allocations"] + summary["frees"] == 2 * pairs + 2
+    assert ([leak["count"] for leak in result.findings()], result.report["complete"]) == (
+        [1],
+        False,
+    )
 
 
 def test_an_ordinary_user_needs_no_ebpf():

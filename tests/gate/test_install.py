@@ -84,6 +84,15 @@ def test_a_filter_that_cannot_be_read_is_refused():
 
 
 @pytest.mark.ptrace
+def test_a_filter_that_memtrace_shares_is_accepted():
+    program = build("gate/small_target.c")
+    target = start(program, program)
+    tracer = trace("attach", "--inject", target.pid, under=[program])
+    target.ask("", "done")
+    assert tracer.stop().kinds == ["leak"]
+
+
+@pytest.mark.ptrace
 def test_a_prologue_that_cannot_move_is_refused():
     target = start(build("gate/own_allocator.c", "-DLOOP"))
     assert_refused(target, ("attach", "--inject"), "jumps back into its first five bytes")

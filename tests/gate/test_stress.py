@@ -25,18 +25,31 @@ from memtrace.process.modules import ElfFiles
 ROUNDS = int(os.environ.get("GATE_STRESS_ROUNDS", 6))
 ROUNDS_PER_TARGET = 50
 SEED = int(os.environ.get("GATE_STRESS_SEED", 1))
+QUIRKS = {"mimalloc": {"NEW_ABORTS": 1}, "tcmalloc": {"FORK_KEEPS_LOCKS": 1}}
+STATUS_FIELDS = ["State", "TracerPid", "SigPnd", "SigBlk", "voluntary_ctxt_switches"]
 ALLOCATORS = [None, "jemalloc", None, "tcmalloc", None, "mimalloc"]
 
 
 def start_target(allocator=None):
-    environment = preloading(allocator) | ({"NEW_ABORTS": 1} if allocator == "mimalloc" else {})
+    environment = preloading(allocator) | QUIRKS.get(allocator, {})
     return harness.start(harness.build("gate/stress.cpp"), env=environment)
 
 
 def interruptions(target):
     """Fails if the target has crashed, or if any of its threads hangs."""
+    try:
+        return int(target.ask("", "alive").split()[1])
+    except pytest.fail.Exception:
+        for pid in 2 * [target.pid, *procfs.children(target.pid)]:
+            for thread in procfs.threads(pid):
+                status, call = procfs.status(thread), procfs.read(thread, "syscall")[:40]
+                print(pid, thread, [status.get(name) for name in STATUS_FIELDS], call)
+        raise
+
+
+def interruptions_once_free(target):
     await_release(target.pid)
-    return int(target.ask("", "alive").split()[1])
+    return interruptions(target)
 
 
 def descriptors(pid):
@@ -76,13 +89,13 @@ def test_rounds_of_attaching_and_killing(mode):
             tracer = harness.spawn(*mode, target.pid)
             if left and chance.random() < 0.7:
                 kill_at_random(tracer, target, chance)
-                assert interruptions(target) <= 1
+                assert interruptions_once_free(target) <= 1
             else:
                 tracer.expect("memtrace: tracing", "stderr")
-                assert target.ask("", "alive") == "alive 0"
+                assert interruptions(target) == 0
                 result = tracer.stop()
                 assert (result.status, result.kinds) == (0, []), result.stderr
-                assert (interruptions(target), changed_code(target.pid)) == (0, [])
+                assert (interruptions_once_free(target), changed_code(target.pid)) == (0, [])
             assert descriptors(target.pid) == []
         # The gate, its ring and two groups of stubs; a second set if a thread sat in the first.
         assert len(gate_mappings(target.pid)) <= 2 * 5
@@ -125,7 +138,7 @@ def test_the_keeper_is_killed_at_each_step():
             finally:
                 os._exit(survived)
         survived = os.waitpid(child, 0)[1]
-        assert interruptions(target) <= 1
+        assert interruptions_once_free(target) <= 1
         assert descriptors(target.pid) == []
         if survived:
             break

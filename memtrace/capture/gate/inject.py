@@ -147,6 +147,7 @@ class _Recorder:
         mapping = self._ring.words.obj
         assert isinstance(mapping, mmap.mmap)
         mapping.madvise(mmap.MADV_REMOVE)
+        del self._reader  # it points back at us, and the cycle would keep the ring's descriptor
 
     def _read(self) -> Iterator[Events]:
         was_damaged = self._reader.damaged

@@ -18,7 +18,8 @@ Result = TypeVar("Result")
 _COMPARED_BYTES = 64
 _BREAKPOINT = 0xCC
 _BREAKPOINT_PATIENCE = 2.0
-_TRIES_TO_STOP = 12
+# The threads that do stop wait meanwhile, so the first tries are short and a rest follows each.
+_SECONDS_TO_STOP, _REST = (0.05, 0.1, *[0.25] * 6), 0.2
 
 
 def restore_and_check(keeper: Keeper, image: Image, allocators: Iterable[Allocator]) -> None:
@@ -49,11 +50,11 @@ def require_unchanged(image: Image, module: Module, function: Function | Symbol)
 
 def call_stopped(keeper: Keeper, pid: int, function: Callable[..., Result], *rest: Any) -> Result:
     """Keeper.call, with more tries for threads that cannot be stopped just now."""
-    for _ in range(_TRIES_TO_STOP):
+    for seconds in _SECONDS_TO_STOP:
         try:
-            return keeper.call(pid, function, *rest)
+            return keeper.call(pid, function, *rest, seconds=seconds)
         except TimeoutError:
-            time.sleep(0.05)
+            time.sleep(_REST)
     raise UntraceableError("its threads cannot all be stopped; one may be waiting for a disk")
 
 

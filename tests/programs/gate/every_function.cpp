@@ -18,8 +18,9 @@ static void *aligned() {
     return posix_memalign(&block, 128, SIZE) ? nullptr : block;
 }
 
+// Unoptimised, so that each has one call site.
 #define SITE(name, allocate, release)                                                              \
-    extern "C" [[gnu::noipa]] void name() {                                                        \
+    extern "C" [[gnu::noipa, gnu::optimize("O0")]] void name() {                                   \
         for (int made = 0; made < (few ? 50 : 2 * COUNT); made++) {                                \
             void *volatile block = allocate;                                                       \
             few || made % 2 ? release : void(*next_kept++ = block);                                \

@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -119,6 +120,11 @@ static void work(const char *line) {
     wipe_stack();
 }
 
-int main(void) {
+/* With arguments, it runs that command under a filter, as a container does. */
+int main(int argc, char **argv) {
+    if (argc > 1) {
+        kill_on_call(SYS_reboot);
+        return execv(argv[1], argv + 1);
+    }
     serve(work);
 }

@@ -21,7 +21,8 @@
     ((condition) ? (void)0 : (fprintf(stderr, "wrong: %s\n", #condition), abort()))
 
 static std::atomic<long> interruptions, signals_taken;
-static const bool throws = !getenv("NEW_ABORTS"); // as in mimalloc
+static const bool throws = !getenv("NEW_ABORTS");          // as in mimalloc
+static const bool fork_safe = !getenv("FORK_KEEPS_LOCKS"); // as in tcmalloc
 static volatile size_t too_much = ~size_t{0} / 2;
 
 struct Blocks {
@@ -103,7 +104,7 @@ static void throw_from_new() {
 static void fork_and_allocate() {
     pid_t child = fork();
     if (!child) {
-        Blocks().run(100);
+        Blocks().run(fork_safe ? 100 : 0);
         _exit(42);
     }
     int status;
