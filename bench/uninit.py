@@ -13,7 +13,6 @@ def measure() -> Iterator[Row]:
         command = PROGRAMS[name]
         harness.need(command[0])
         ours = partial(seconds, *harness.MEMTRACE, "uninit", "--", *command)
-        valgrind = partial(seconds, harness.need("valgrind"), "--error-exitcode=1", *command)
-        took = medians({"memtrace": ours, "Valgrind": valgrind})
-        peer = "Valgrind", took["Valgrind"]
+        took = medians({"memtrace": ours})
+        peer = "Valgrind", seconds(harness.need("valgrind"), "--error-exitcode=1", *command)
         yield Row(f"{name}, clean verdict", took["memtrace"], "s", peer, at_least=3, speedup=True)

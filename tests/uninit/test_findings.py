@@ -75,7 +75,7 @@ def test_set_bytes_between_two_ranges_are_left_out():
 
 @pytest.mark.parametrize(("scene", "told"), [("crash", "signal 11"), ("hang", "hangs")])
 def test_a_crash_or_a_hang_is_a_difference(scene, told):
-    result = check(scene, options=["--timeout", 0.5] * (scene == "hang"))
+    result = check(scene)
     assert blamed(result).keys() == lines(**{scene: None}).keys()
     assert told in result.findings()[0]["difference"]["second"]
 
@@ -170,3 +170,23 @@ def test_commands_that_cannot_run(folder):
     late = run("uninit", "--timeout", 0.1, "--", "sleep", 60)
     assert late.status == 125
     assert "--timeout" in late.stderr
+
+
+def test_new_in_threads_of_a_cxx_program():
+    program = build_text(
+        """
+        #include <cstdio>
+        #include <thread>
+        struct Cell { int set = 1; int unset; Cell() {} };
+        Cell *volatile cells[4];
+        int main() {
+            std::thread workers[4];
+            for (int n = 0; n < 4; n++) workers[n] = std::thread([n] { cells[n] = new Cell; });
+            for (int n = 0; n < 4; n++) workers[n].join(), std::printf("%d", !cells[n]->unset);
+        }""",
+        name="cells.cpp",
+    )
+    result = run("uninit", "--", program)
+    (found,) = result.findings()
+    assert (blamed(result), found["allocated_by"]) == ({8: (4, 8)}, "_Znwm")
+    assert found["pid"] == result.report["processes"][0]["pid"]

@@ -141,7 +141,8 @@ def test_nothing_is_left_running_when_memtrace_is_stopped(folder, number):
     command = ["uninit", "--compare", "out", "--timeout", 60, "--", build(SOURCE), "linger"]
     memtrace = spawn(*command, cwd=folder, env={"TMPDIR": temporary})
     pids = wait_until(lambda: (words := out.read_text().split())[1:] and words)
-    result = memtrace.stop(number)
+    (os.killpg if number == signal.SIGKILL else os.kill)(memtrace.pid, number)
+    result = memtrace.wait()
     wait_until(lambda: all(map(is_gone, pids)))
     if number == signal.SIGKILL:
         assert [copy.read_text() for copy in temporary.glob("*/out.*")] == ["mine"] * 2

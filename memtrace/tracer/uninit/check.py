@@ -66,8 +66,8 @@ def check(command: Command, experiment: Experiment, settings: Settings, output: 
     if search.culprits:
         from memtrace.tracer.uninit.findings import findings
 
-        directory = output.publish(report).directory
-        report.findings = findings(search.culprits, laboratory, settings.debug_folders, directory)
+        shown = output.publish(report)
+        report.findings = findings(search.culprits, laboratory, settings.debug_folders, shown)
     report.gaps += search.gaps
     report.complete = not report.gaps
     report.notes.append(f"the command ran {counted(runner.count, 'time')}")
@@ -76,7 +76,7 @@ def check(command: Command, experiment: Experiment, settings: Settings, output: 
 
 def _guard_settings(experiment: Experiment, settings: Settings) -> GuardSettings:
     """A program that gets away with using a block just after freeing it does so here too."""
-    guard = GuardSettings(f"fill-freed=off,quarantine=1M,depth={settings.depth}")
+    guard = GuardSettings(f"fill-freed=off,depth={settings.depth}")
     guard.set("fill-new-limit", experiment.fill_limit, "--fill-limit")
     return guard
 
@@ -113,6 +113,8 @@ def _first_run(runner: Runner, files: list[ComparedFile], report: Report, name: 
     ending, log = runner.first()
     report.summary = coverage.summary(log, round(time.monotonic() - began, 3))
     report.processes = coverage.processes(log)
+    for process in [each for each in report.processes if each.pid == ending.pid][-1:]:
+        process.exit_status = ending.exit_status
     report.gaps += dict.fromkeys(coverage.gaps(log, ending, name))
     if errors := coverage.totals(log).errors:
         report.notes.append(f"{counted(errors, 'heap error')}, which `memtrace run --guard` shows")

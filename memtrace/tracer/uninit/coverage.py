@@ -26,7 +26,8 @@ def processes(log: Log) -> list[Process]:
 def totals(log: Log) -> Totals:
     """Of the processes that called exit."""
     rows = [entry.totals for entry in log.entries if entry.kind == Kind.EXIT]
-    return Totals(*map(sum, zip(Totals(0, 0, 0, 0, 0), *rows, strict=True)))
+    sums = Totals(*map(sum, zip(Totals(0, 0, 0, 0, 0), *rows, strict=True)))
+    return sums._replace(peak=max((row.peak for row in rows), default=0))
 
 
 def summary(log: Log, seconds: float) -> Summary:

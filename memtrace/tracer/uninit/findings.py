@@ -7,7 +7,7 @@ from memtrace.analysis.faults import NO_SITE
 from memtrace.capture.guard.protocol import entry_name
 from memtrace.capture.stacks import Location, RawStack, StackTable
 from memtrace.report import frames
-from memtrace.report.model import Difference, Finding, Stacks
+from memtrace.report.model import Difference, Finding, Report, Stacks
 from memtrace.report.wording import byte_range, listed
 from memtrace.tracer.assemble import merged_findings
 from memtrace.tracer.drafts import Draft
@@ -16,17 +16,22 @@ from memtrace.tracer.uninit.laboratory import Laboratory
 
 
 def findings(
-    culprits: list[Culprit], laboratory: Laboratory, debug_folders: Sequence[str], directory: str
+    culprits: list[Culprit], laboratory: Laboratory, debug_folders: Sequence[str], report: Report
 ) -> list[Finding]:
     stacks = StackTable()
     numbers = {each.site: _number(each.site, laboratory, stacks) for each in culprits}
     namer = Namer(stacks, debug_folders)
     namer.prepare(numbers.values())
     places = {
-        site: frames.describe(frames.headline(namer[number].stack), directory)
+        site: frames.describe(frames.headline(namer[number].stack), report.directory)
         for site, number in numbers.items()
     }
     drafts = [Draft(_finding(each, laboratory, places), numbers[each.site]) for each in culprits]
+    for finding in (draft.finding for draft in drafts):
+        # The report lists the first run's processes, and a site was seen in a later one.
+        same = [process for process in report.processes if process.program == finding.program]
+        for process in (same or report.processes)[:1]:
+            finding.pid, finding.program = process.pid, process.program
     return merged_findings(drafts, namer)
 
 
@@ -51,7 +56,7 @@ def _finding(culprit: Culprit, laboratory: Laboratory, places: dict[int, str]) -
         difference=Difference(channel, first, second, part.start, part.stop),
     )
     if origin := laboratory.origins.get(culprit.site):
-        finding.pid, finding.program, entry = origin
+        finding.program, entry = origin
         finding.offset = part.start
         finding.block_size = entry.largest if entry.smallest == entry.largest else None
     return finding

@@ -17,7 +17,6 @@ from memtrace.tracer.uninit.runs import Runner
 class Origin(NamedTuple):
     """A site as it was first seen."""
 
-    pid: int
     program: str
     entry: SiteEntry  # its frames name modules by key
 
@@ -64,4 +63,4 @@ class Laboratory:
                     self.sites[entry.first] = Site(tuple(frames), site.largest)
                     program = programs.get(entry.pid, "")
                     site = site._replace(frames=frames)
-                    self.origins[entry.first] = Origin(entry.pid, program, site)
+                    self.origins[entry.first] = Origin(program, site)

@@ -50,6 +50,7 @@ class Runner:
         self._input = Input(board.parent)
         self._outputs = [Recording(name, board.parent) for name in ("stdout", "stderr")]
         self._first_status = 0
+        self._first_left_processes = False
         self._first_seconds = self._usual_seconds = 0.0
 
     def first(self) -> tuple[Ending, Log]:
@@ -58,7 +59,7 @@ class Runner:
         ending, log, self._first_seconds = self._run(Plan(), sinks, self._timeout or math.inf)
         if ending.status is None:
             raise MemtraceError("the first run did not end in time; raise --timeout")
-        self._first_status = ending.status
+        self._first_status, self._first_left_processes = ending.status, ending.left_processes
         for file in self._compared:
             file.keep_result()
         return ending, log
@@ -72,8 +73,8 @@ class Runner:
         limit = self._timeout or seconds + multiple * (self._usual_seconds or self._first_seconds)
         ending, log, took = self._run(plan, [each.add for each in comparisons], limit)
         status, first = ending.status, _describe(self._first_status)
-        if status is None:
-            return Divergence("exit status", first, f"hangs ({duration(limit)})", hung=True), log
+        if status is None or ending.left_processes > self._first_left_processes:
+            return Divergence("exit status", first, f"hangs ({duration(took)})", hung=True), log
         second = _describe(status)
         ended = Divergence("exit status", first, second) if first != second else None
         if ended and (os.WIFSIGNALED(status) or os.WIFSIGNALED(self._first_status)):

@@ -174,6 +174,7 @@ def _start(start: Start, streams: Streams) -> "subprocess.Popen[bytes]":
         close_fds=False,
         preexec_fn=before_exec,
     )
+    os.setpgid(0, 0)  # so that it survives a kill of the whole job, and can finish that
     for descriptor in filter(None, streams):
         os.close(descriptor)
     return program

@@ -51,7 +51,7 @@ SCENE crash(void) {
 
 SCENE hang(void) {
     for (volatile char *tag = NEW(1); *tag;) // @hang
-        puts("again");
+        puts("again"), usleep(100);
 }
 
 SCENE padding(void) {
