@@ -29,9 +29,14 @@ def restore_and_check(keeper: Keeper, image: Image, allocators: Iterable[Allocat
     """
     _remove_old_patches(keeper, image)
     for allocator in allocators:
-        for module in (module for module in image.modules if module.elf is allocator.elf):
+        for module in (module for module in whole_modules(image) if module.elf is allocator.elf):
             for function in allocator.functions:
                 require_unchanged(image, module, function)
+
+
+def whole_modules(image: Image) -> list[Module]:
+    """Without the pieces of code that a JIT compiler has mapped a second time."""
+    return [m for m in image.modules if m.elf.loads and m.start <= m.bias + m.elf.loads[0].address]
 
 
 def require_unchanged(image: Image, module: Module, function: Function | Symbol) -> None:

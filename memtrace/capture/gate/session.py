@@ -10,7 +10,7 @@ from memtrace.binary.allocators import CustomAllocator, find_allocators
 from memtrace.capture.gate import install
 from memtrace.capture.gate.headroom import require_address_space
 from memtrace.capture.gate.install import GateInUseError, Installed, Plan
-from memtrace.capture.gate.integrity import call_stopped, restore_and_check
+from memtrace.capture.gate.integrity import call_stopped, restore_and_check, whole_modules
 from memtrace.capture.gate.program import GateProgram
 from memtrace.capture.gate.remote import run_loader
 from memtrace.capture.gate.stubs import Planner
@@ -48,7 +48,7 @@ def plan_stubs(
     if image.origin == "exec":
         call_stopped(keeper, image.pid, run_loader, image.loader is None)
         image.refresh_modules()
-    found = [(m, each) for m in image.modules for each in find_allocators(m.elf, custom)]
+    found = [(m, each) for m in whole_modules(image) for each in find_allocators(m.elf, custom)]
     image.allocators = [allocator for _, allocator in found]
     if not found:
         raise UntraceableError("no allocator was found in it; keep the program's symbols")
