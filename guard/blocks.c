@@ -93,6 +93,23 @@ static __attribute__((noinline)) u64 judge_stray(struct call *call, u64 address,
     return fault.kind == FAULT_MISMATCHED_FREE ? block.start : 0;
 }
 
+/* The call of malloc or free may have been a new or delete that the guard does not replace. */
+static __attribute__((noinline)) void
+judge_mismatch(struct call *call, u64 address, const struct record *record, enum family family) {
+    static __thread u64 last_caller, last_answer;
+    const u64 *frames;
+    enum entry entry;
+    bool involves_malloc = family == FAMILY_MALLOC || record->family == FAMILY_MALLOC;
+    if (involves_malloc &&
+        stack_frames(family == FAMILY_MALLOC ? call->stack : record->allocated, &frames, &entry)) {
+        if (last_caller != frames[0])
+            last_answer = has_private_operators(last_caller = frames[0]);
+        if (last_answer)
+            return;
+    }
+    report_at(call, FAULT_MISMATCHED_FREE, address);
+}
+
 HOT bool begin_change(struct record *record) {
     if (__libc_single_threaded)
         return record->state == BLOCK_LIVE && (record->state = BLOCK_CHANGING);
@@ -106,7 +123,7 @@ HOT bool seize(struct call *call, u64 address, enum entry entry, struct block *b
             return false;
     } else if (UNLIKELY(block->record->family != family_of(entry)) &&
                block->record->state == BLOCK_LIVE) {
-        report_at(call, FAULT_MISMATCHED_FREE, address);
+        judge_mismatch(call, address, block->record, family_of(entry));
     }
     if (block->record->state == BLOCK_LIVE && UNLIKELY(!block_is_intact(block, BLOCK_LIVE)))
         report_damage(call, block->slot);

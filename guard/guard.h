@@ -277,6 +277,7 @@ void notice_unloading(const struct caller *caller);
 /* rivals.c */
 void rivals_start(void);
 bool must_stand_aside(void);
+bool has_private_operators(u64 address);
 bool is_defined_by_program(const char *name);
 
 #endif

@@ -89,14 +89,33 @@ bool is_defined_by_program(const char *name) {
     return symbol && symbol->st_shndx != SHN_UNDEF;
 }
 
+#define FOR_EACH_LOADED(segment, module)                                                           \
+    const Elf64_Ehdr *header = (module).dlfo_map_start;                                            \
+    const Elf64_Phdr *segments = (const Elf64_Phdr *)((const char *)header + header->e_phoff);     \
+    for (const Elf64_Phdr *segment = segments; segment < segments + header->e_phnum; segment++)    \
+        if (segment->p_type == PT_LOAD)
+
+/* A module with a copy of the C++ runtime has a new and delete of its own, which call malloc and
+ * free. Even a stripped copy holds the message of the exception that its new throws. */
+bool has_private_operators(u64 address) {
+    static const char message[] = "std::bad_alloc";
+    struct dl_find_object module;
+    if (_dl_find_object((void *)address, &module) || memcmp(module.dlfo_map_start, ELFMAG, SELFMAG))
+        return false;
+    FOR_EACH_LOADED(segment, module) {
+        const char *start = (const char *)module.dlfo_link_map->l_addr + segment->p_vaddr;
+        if (segment->p_flags == PF_R && memmem(start, segment->p_filesz, message, sizeof message))
+            return true;
+    }
+    return false;
+}
+
 static int protection_at(const struct dl_find_object *module, u64 address) {
-    const Elf64_Ehdr *header = module->dlfo_map_start;
-    const Elf64_Phdr *segment = (const Elf64_Phdr *)((const char *)header + header->e_phoff);
-    for (int index = 0; index < header->e_phnum; index++, segment++)
-        if (segment->p_type == PT_LOAD &&
-            address - (u64)header - segment->p_vaddr < segment->p_memsz)
+    FOR_EACH_LOADED(segment, *module) {
+        if (address - module->dlfo_link_map->l_addr - segment->p_vaddr < segment->p_memsz)
             return PROT_READ | (segment->p_flags & PF_X ? PROT_EXEC : 0);
-    return 0;
+    }
+    return PROT_READ;
 }
 
 /* RTLD_DEEPBIND, and dlsym on libc as in Python's ctypes, look past a preloaded library. glibc's

@@ -105,6 +105,14 @@ def test_a_sanitized_child_runs_unchecked(sanitizer):
     assert (result.status, result.stdout) == (24, "done\n")
 
 
+def test_a_private_copy_of_the_cxx_runtime_is_no_mismatch():
+    plugin = "int *exchange(int *old) { delete old; return new int; }"
+    hidden = ["-shared", "-fPIC", "-s", "-static-libstdc++", "-Wl,--exclude-libs,ALL"]
+    library = build_text(plugin, *hidden, name="plugin.cpp")
+    host = "int *exchange(int *); int main() { delete exchange(new int); }"
+    assert run("run", "--guard", "--", build_text(host, library, name="host.cpp")).status == 0
+
+
 def test_free_looked_up_in_libc_is_the_guards():
     source = """
         #include <dlfcn.h>
