@@ -171,6 +171,12 @@ void block_prefetch(u64 address);
 void block_place(struct block *block, u64 start, u64 size);
 u64 for_each_block(bool inherited_too, void (*visit)(struct block *, void *), void *context);
 
+/* quarantine.c */
+void quarantine(struct call *call, const struct block *block, u64 weight);
+bool has_served_its_time(const struct shard *shard, const struct record *record);
+bool begin_sweep(struct call *call, u32 class);
+bool unmap_oldest_huge(struct call *call);
+
 /* slots.c */
 bool slot_take(struct call *call, u64 size, u64 alignment, bool growing, struct block *block);
 void slot_retire(struct call *call, struct block *block);

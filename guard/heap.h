@@ -68,6 +68,7 @@ struct queue {
     struct span *swept;
     u64 next_slot;
     struct span *head, *tail;
+    struct span *emptied; /* spans whose pages were given back */
 };
 
 /* The part of the heap that goes with one lane of the ring, and is locked with it. */
@@ -77,7 +78,7 @@ struct shard {
     long live, padded; /* not yet added to the totals */
     u64 serial, last_serial;
     u64 freed_bytes; /* not yet added to the clock */
-    u32 huge_waiting;
+    u32 huge_waiting, class_to_tidy;
     u64 random;
     struct queue queues[CLASSES + 1];
 };

@@ -39,16 +39,22 @@ static u64 longest_lane(void) {
 static bool greet(long connection, int ring, u32 parent) {
     struct greeting greeting = {.state = (u64)&guard, .started = guard.started, .parent = parent};
     memcpy(greeting.secret, link_text + NAME_BYTES, SECRET_BYTES);
+    /* Where ptrace is forbidden, memtrace may be unable to open this itself. */
+    int files[] = {ring,
+                   system_call(__NR_open, (long)"/proc/self/mem", O_RDONLY | O_CLOEXEC, 0, 0)};
+    u64 bytes = files[1] < 0 ? sizeof ring : sizeof files;
     union {
         struct cmsghdr header;
-        char bytes[CMSG_SPACE(sizeof ring)];
-    } control = {.header = {CMSG_LEN(sizeof ring), SOL_SOCKET, SCM_RIGHTS}};
-    memcpy(CMSG_DATA(&control.header), &ring, sizeof ring);
+        char bytes[CMSG_SPACE(sizeof files)];
+    } control = {.header = {CMSG_LEN(bytes), SOL_SOCKET, SCM_RIGHTS}};
+    memcpy(CMSG_DATA(&control.header), files, sizeof files);
     struct msghdr message = {.msg_iov = &(struct iovec){&greeting, sizeof greeting},
                              .msg_iovlen = 1,
                              .msg_control = &control,
                              .msg_controllen = sizeof control};
-    return system_call(__NR_sendmsg, connection, (long)&message, MSG_NOSIGNAL, 0) > 0;
+    long sent = system_call(__NR_sendmsg, connection, (long)&message, MSG_NOSIGNAL, 0);
+    system_call(__NR_close, files[1], 0, 0, 0);
+    return sent > 0;
 }
 
 static void hand_over_ring(long connection, u32 parent) {

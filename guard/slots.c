@@ -1,84 +1,13 @@
-/* Finds a slot for a new block, and keeps freed slots in quarantine.
- *
- * A span in which enough slots have been freed waits in a queue. Then it is swept: the slots that
- * have served their time are checked and used again in address order, which keeps the program's
- * data close together and its misses of the cache predictable. */
+/* Finds a slot for a new block. Freed slots are checked and used again in address order, which
+ * keeps the program's data close together and its misses of the cache predictable. */
 #include <sys/mman.h>
 
 #include "guard.h"
 
-enum {
-    SHARE_WORTH_A_SWEEP = 8, /* one slot in so many */
-    CLOCK_STEP = 32 << 10,
-    HUGE_BLOCKS_KEPT = 8,
-    LEAST_FENCED_WEIGHT = 512,
-};
-
-HOT long age_of(const struct shard *shard, u64 moment) {
-    return guard.freed_clock + shard->freed_bytes - moment;
-}
-
-static __attribute__((noinline)) void enqueue(struct shard *shard, struct span *span) {
-    if (!REPLACE(span->held, false, true))
-        return;
-    struct queue *queue = &shard->queues[span->class];
-    span->queued_at = age_of(shard, 0);
-    span->next_queued = NULL;
-    STORE(*(queue->head ? &queue->tail->next_queued : &queue->head), span);
-    queue->tail = span;
-}
-
-HOT void enqueue_if_worthwhile(struct shard *shard, struct span *span) {
-    if (UNLIKELY(span->freed > span->slots / SHARE_WORTH_A_SWEEP && !span->held))
-        enqueue(shard, span);
-}
-
-/* The extra quarter is for the slots that were freed soon after the span joined its queue. */
-static bool is_ripe(const struct shard *shard, const struct span *span) {
-    return span && age_of(shard, span->queued_at) > (long)guard.settings.quarantine / 4 * 5;
-}
-
-static struct span *dequeue(struct call *call, struct queue *queue) {
-    struct span *span = queue->head;
-    if (span && span->self != span) {
-        report_at(call, FAULT_RECORDS, (u64)span);
-        return queue->head = NULL;
-    }
-    queue->head = span ? span->next_queued : NULL;
-    return span;
-}
-
-/* Memory that one thread allocates and another frees would otherwise never come back. */
-static struct span *steal(struct call *call, u32 class) {
-    struct span *span = NULL;
-    for (u32 index = 0; index <= guard.writer.last_lane && !span; index++) {
-        struct queue *queue = &guard.shards[index].queues[class];
-        struct lane *lane = &guard.writer.lanes[index];
-        if (is_ripe(call->shard, LOAD(queue->head)) && lane_claim(lane, thread.id)) {
-            span = dequeue(call, queue);
-            lane_release(lane);
-        }
-    }
-    return span;
-}
-
-static __attribute__((noinline)) bool begin_sweep(struct call *call, u32 class) {
-    struct queue *queue = &call->shard->queues[class];
-    struct span *span = queue->swept;
-    if (span && span->self == span) {
-        STORE(span->held, false);
-        enqueue_if_worthwhile(call->shard, span);
-    }
-    span = is_ripe(call->shard, queue->head) ? dequeue(call, queue) : steal(call, class);
-    queue->swept = span = span ?: span_create(class);
-    queue->next_slot = 0;
-    if (span)
-        span->held = true, span->freed = 0;
-    return span;
-}
+enum { HUGE_BLOCKS_KEPT = 8, LEAST_FENCED_WEIGHT = 512 };
 
 HOT bool is_reusable(struct call *call, struct span *span, u64 index, struct block *block) {
-    if (age_of(call->shard, span->records[index].freed_at) < (long)guard.settings.quarantine)
+    if (!has_served_its_time(call->shard, &span->records[index]))
         return span->freed++, false;
     if (UNLIKELY(!block_in(span, index, block))) {
         report_at(call, FAULT_RECORDS, (u64)block->record);
@@ -109,18 +38,6 @@ HOT bool take_swept(struct call *call, u32 class, struct block *block) {
         }
     } while (begin_sweep(call, class));
     return false;
-}
-
-static bool unmap_oldest_huge(struct call *call) {
-    struct span *span = dequeue(call, &call->shard->queues[HUGE_CLASS]);
-    if (!span)
-        return call->shard->huge_waiting = 0, false;
-    struct block block;
-    if (block_in(span, 0, &block) && !block_is_intact(&block, BLOCK_FREED))
-        report_damage(call, block.slot);
-    call->shard->huge_waiting--;
-    span_destroy_huge(span);
-    return true;
 }
 
 static __attribute__((noinline)) bool take_huge(struct call *call, u64 bytes, u64 lead,
@@ -193,21 +110,10 @@ static __attribute__((noinline)) void give_back_pages(struct call *call, struct 
 }
 
 FAST void slot_retire(struct call *call, struct block *block) {
-    struct shard *shard = call->shard;
-    struct record *record = block->record;
     if (UNLIKELY(block->span->fenced || block->span->class == HUGE_CLASS))
         give_back_pages(call, block->span, block->slot);
     else if (guard.settings.fill_freed)
         paint(block->start, round_up(block->end, ALIGNMENT), guard.settings.fill_freed_byte);
-    shard->freed_bytes +=
-        block->span->class == HUGE_CLASS ? 0 : block->end - block->start + 2 * ALIGNMENT;
-    if (UNLIKELY(shard->freed_bytes > CLOCK_STEP)) {
-        ADD(guard.freed_clock, shard->freed_bytes);
-        shard->freed_bytes = 0;
-    }
-    record->freed = call->stack;
-    record->freed_at = age_of(shard, 0);
-    STORE(record->state, BLOCK_FREED);
-    block->span->freed++;
-    enqueue_if_worthwhile(shard, block->span);
+    bool is_huge = block->span->class == HUGE_CLASS; /* those are limited by number */
+    quarantine(call, block, is_huge ? 0 : block->end - block->start + 2 * ALIGNMENT);
 }

@@ -77,6 +77,24 @@ def test_it_fits_in_a_small_address_space():
     assert (result.status, result.stdout) == (0, "done\n")
 
 
+def test_memory_that_one_size_has_left_is_given_back():
+    source = """
+        #include <stdlib.h>
+        #include <stdio.h>
+        void *volatile blocks[100000];
+        int main(void) {
+            for (int size = 100; size < 20000; size += size / 4) {
+                for (int i = 0; i < 10000000 / size; i++) blocks[i] = malloc(size);
+                for (int i = 0; i < 10000000 / size; i++) free(blocks[i]);
+            }
+            FILE *status = fopen("/proc/self/statm", "r");
+            long pages;
+            return fscanf(status, "%*d %ld", &pages) != 1 || pages > 100000000 / 4096;
+        }
+    """
+    assert preloaded(build_text(source)).status == 0  # it has had 240 MB in all
+
+
 def test_a_misspelt_setting_is_named():
     result = errors("leak", guard="fence,redzone-aftre=32")
     assert (result.status, result.stdout) == (125, "")

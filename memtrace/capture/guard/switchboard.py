@@ -1,5 +1,6 @@
 """Takes the rings that guarded processes hand over (guard/link.c). Cheap to import."""
 
+import io
 import os
 import select
 import signal
@@ -20,6 +21,7 @@ _MOST_SILENT_CONNECTIONS = 64
 class Greeting(NamedTuple):
     pid: int
     ring: Ring
+    memory: io.FileIO | None  # closes with the last reference
     state: int  # the address of the guard's own data
     started: int  # when the program was, in nanoseconds of CLOCK_MONOTONIC
     parent: int  # after a fork; 0 after exec
@@ -98,11 +100,13 @@ class Switchboard:
         """Returns whether the connection is done with."""
         descriptors: list[int] = []
         try:
-            data, descriptors, _, _ = socket.recv_fds(connection, _GREETING.size, 1)
+            data, descriptors, _, _ = socket.recv_fds(connection, _GREETING.size, 2)
             secret, *facts = _GREETING.unpack(data)
             peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             if secret == self._secret.encode() and descriptors:
-                self._admit(Greeting(struct.unpack("3i", peer)[0], Ring(descriptors[0]), *facts))
+                ring = Ring(descriptors[0])
+                memory = io.FileIO(descriptors.pop()) if descriptors[1:] else None
+                self._admit(Greeting(struct.unpack("3i", peer)[0], ring, memory, *facts))
         except BlockingIOError:
             return False
         except (OSError, ValueError, struct.error):

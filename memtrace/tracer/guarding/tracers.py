@@ -101,6 +101,7 @@ class TracerWithoutStops(Tracer):
         if before and not greeting.parent:
             named &= before.image.program == procfs.program(pid)
             self.end(before, replaced=True)
+        self.lent_memory = greeting.memory.fileno() if greeting.memory else None
         try:
             # The parent's table has moved on, so a child's starts empty.
             self.adopt(pid, "fork" if greeting.parent else "exec", named)
