@@ -90,10 +90,13 @@ class Subject:
         # Few of a lost structure's blocks are sampled, so its root is not known.
         reach.leaders[lost] = lost
         self._lost = reach.blocks[lost]
+        certain = {draft.allocated for draft in self._leaks if not draft.finding.probable}
         self._leaks = leak_drafts(self.traced.image, scan, lost, contents)
         estimates = estimate(self._lost["site"], self._lost["size"], self._plan.sample_bytes)
         for draft in self._leaks:
             place = np.searchsorted(estimates.sites, draft.allocated)
+            # The leak itself may have made the heap too large for a scan in one pause.
+            draft.finding.probable &= draft.allocated not in certain
             draft.finding.count = round(estimates.count[place])
             draft.finding.bytes = round(estimates.bytes[place])
         self.traced.record.scanned = True
