@@ -130,7 +130,7 @@ def wait_until(condition, what="the condition", timeout=TIMEOUT):
     while not (value := condition()):
         if time.monotonic() > deadline:
             pytest.fail(f"waited {timeout} s for {what}")
-        time.sleep(0.005)
+        time.sleep(TIMEOUT / 18_000)  # on a slow machine, polling would take a whole core
     return value
 
 
