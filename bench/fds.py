@@ -1,13 +1,19 @@
 """--fds --no-heap: what it costs a traced redis-server, and any other process on the machine."""
 
+import os
+import socket
+import struct
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 
 from bench.timing import Row, figure, medians, memtrace
+from memtrace.capture.probes import kernel
 from tests import harness
 
-REQUESTS = 150_000
-REPEATS = 15
+REQUESTS = 100_000
+REPEATS = 11
+RETURN_ZERO = struct.pack("BBhiBBhi", 0xB7, 0, 0, 0, 0x95, 0, 0, 0)
 
 CALL_LOOP = r"""
 #include <stdio.h>
@@ -15,7 +21,7 @@ CALL_LOOP = r"""
 #include <unistd.h>
 
 int main(void) {
-    enum { CALLS = 2000000 };
+    enum { CALLS = 1000000 };
     clock_t start = clock();
     for (int call = 0; call < CALLS; call++)
         getppid();
@@ -23,8 +29,10 @@ int main(void) {
 }
 """
 
+Work = Callable[[], float]
 
-def while_tracing(pid: int, work: Callable[[], float]) -> float:
+
+def while_tracing(pid: int, work: Work) -> float:
     tracer = memtrace("attach", "--fds", "--no-heap")(pid)
     value = work()
     report = tracer.stop().report
@@ -32,40 +40,56 @@ def while_tracing(pid: int, work: Callable[[], float]) -> float:
     return value
 
 
-def start_redis() -> tuple[harness.Child, Callable[[], float]]:
+def with_empty_hook(work: Work) -> float:
+    """The floor: what the kernel charges for the tracepoint itself."""
+    with ExitStack() as descriptors:
+        kind, attach = kernel.ProgramType.RAW_TRACEPOINT, kernel.AttachType.DEFAULT
+        program = kernel.load_program(RETURN_ZERO, {}, kind, attach)
+        descriptors.callback(os.close, program)
+        descriptors.callback(os.close, kernel.link_raw_tracepoint(program, "sys_exit"))
+        return work()
+
+
+def start_redis() -> tuple[harness.Child, Work]:
     """The server, and a function that gives its requests a second."""
-    socket = harness.new_folder() / "redis.socket"
-    options = ["--port", 0, "--unixsocket", socket, "--save", ""]
-    server = harness.start(harness.need("redis-server"), *options, ready="eady to accept")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        host, port = unused.getsockname()
+    options = ["--bind", host, "--port", port, "--save", ""]
+    server = harness.start(harness.need("redis-server"), *options, ready="Ready to accept")
+    command = [
+        harness.need("redis-benchmark"),
+        "-h",
+        host,
+        "-p",
+        port,
+        "-n",
+        REQUESTS,
+        "-q",
+        "-t",
+        "set",
+    ]
+    return server, lambda: figure(harness.execute(*command).stdout, "requests per second")
 
-    def load() -> float:
-        options = ["-s", socket, "-n", REQUESTS, "-t", "set", "-q"]
-        output = harness.execute(harness.need("redis-benchmark"), *options).stdout
-        return figure(output, "requests per second")
 
-    return server, load
+def compare(pid: int, work: Work, repeats: int) -> dict[str, float]:
+    contenders = {
+        "no hook": work,
+        "empty hook": partial(with_empty_hook, work),
+        "memtrace": partial(while_tracing, pid, work),
+    }
+    return medians(contenders, repeats)
 
 
 def measure() -> Iterator[Row]:
     server, load = start_redis()
-    idle = harness.start("sh", "-c", "echo ready; read line")
-    rates = medians(
-        {
-            "alone": load,
-            "traced": partial(while_tracing, server.pid, load),
-            "beside": partial(while_tracing, idle.pid, load),
-        },
-        REPEATS,
-    )
-    alone = ("without memtrace", rates["alone"])
-    yield Row("redis-server, traced", rates["traced"], "requests/s", alone, at_least=0.97)
-    yield Row("redis-server, while another is traced", rates["beside"], "requests/s", alone)
+    rates = compare(server.pid, load, REPEATS)
+    row = partial(Row, "redis-server, attached", rates["memtrace"], "requests/s")
+    yield row(("no hook", rates["no hook"]), at_least=0.97)
+    yield row(("empty hook", rates["empty hook"]))
 
     program = harness.build_text(CALL_LOOP)
-
-    def call() -> float:
-        return figure(harness.execute(program).stdout, "ns/call")
-
-    cost = medians({"alone": call, "beside": partial(while_tracing, idle.pid, call)}, 5)
-    alone = ("without memtrace", cost["alone"])
-    yield Row("getppid, while another is traced", cost["beside"], "ns/call", alone)
+    costs = compare(server.pid, lambda: figure(harness.execute(program).stdout, "ns/call"), 5)
+    for peer in ("no hook", "empty hook"):
+        yield Row(
+            "getppid in an untraced process", costs["memtrace"], "ns/call", (peer, costs[peer])
+        )

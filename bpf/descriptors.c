@@ -27,24 +27,31 @@ struct pid_key {
 };
 
 /* The kernel tells a process's pid only in the first namespace and in the innermost. */
-INLINE u32 *slot_number(void) {
+INLINE int may_be_traced(struct pid_key *key) {
     struct scope *scope = element(MAP(SCOPE), 0);
     if (!scope)
         return 0;
-    struct pid_key key = {bpf_get_current_pid_tgid() >> 32};
+    *key = (struct pid_key){bpf_get_current_pid_tgid() >> 32};
     if (scope->namespace_count) {
         struct bpf_pidns_info inner;
         for (u64 index = 0;; index++) {
             if (index >= MOST_NAMESPACES || index >= scope->namespace_count)
                 return 0;
-            key.namespace = index;
+            key->namespace = index;
             if (!bpf_get_ns_current_pid_tgid(scope->namespaces[index].device,
                                              scope->namespaces[index].inode, &inner, sizeof inner))
                 break;
         }
-        key.pid = inner.tgid;
+        key->pid = inner.tgid;
     }
-    return scope->filter[key.pid % FILTER_BYTES] ? bpf_map_lookup_elem(MAP(SLOTS_BY_PID), &key) : 0;
+    return scope->filter[key->pid % FILTER_BYTES];
+}
+
+/* A short cut for most of a server's calls: reading, writing, waiting and locking. */
+INLINE int is_routine(u64 call) {
+    return call == CALL_READ || call == CALL_WRITE || call == CALL_WRITEV || call == CALL_SENDTO ||
+           call == CALL_RECVFROM || call == CALL_FUTEX || call == CALL_EPOLL_WAIT ||
+           call == CALL_EPOLL_CTL || call == CALL_EPOLL_PWAIT;
 }
 
 /* The kernel's pt_regs from r10 on. */
@@ -77,11 +84,16 @@ INLINE void report_openings(struct slot *slot, struct event *event, struct chang
 }
 
 int on_call_return(struct bpf_raw_tracepoint_args *tracepoint) {
-    u32 *number = slot_number();
+    struct pid_key key;
+    if (!may_be_traced(&key))
+        return 0;
+    char *saved = (char *)tracepoint->args[0];
+    u64 call;
+    bpf_probe_read_kernel(&call, sizeof call, saved + __builtin_offsetof(struct pt_regs, orig_ax));
+    u32 *number = is_routine(call) ? 0 : bpf_map_lookup_elem(MAP(SLOTS_BY_PID), &key);
     struct slot *slot = number ? element(MAP(SLOTS), *number) : 0;
     if (!slot)
         return 0;
-    char *saved = (char *)tracepoint->args[0];
     struct call_registers registers;
     bpf_probe_read_kernel(&registers, sizeof registers,
                           saved + __builtin_offsetof(struct pt_regs, r10));

@@ -159,6 +159,15 @@ def test_ordinary_user_gets_the_guard():
     assert result.report["summary"]["allocations"] == 0
 
 
+def test_guards_wrappers_stay_out_of_heap_stacks():
+    program = build_text('#include <stdio.h>\nint main(void) { return !fopen("/dev/null", "r"); }')
+
+    plain, wrapped = (run("run", "--guard", *more, "--", program) for more in ([], ["--fds"]))
+
+    assert wrapped.report["sites"][0]["stack"] == plain.report["sites"][0]["stack"]
+    assert wrapped.kinds == ["fd-leak", *plain.kinds]
+
+
 def test_nothing_is_checked_without_the_option():
     assert_clean(play(["--guard"], "leak", "fail"))
 
