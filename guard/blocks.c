@@ -46,7 +46,6 @@ HOT void establish(struct call *call, struct block *block, enum entry entry, u64
     record->thread_serial = ++thread.serial;
     note_use(block->span);
     STORE(record->state, BLOCK_LIVE);
-    tell_reader(call, EVENT_ALLOCATE, family_of(entry), block->start, size);
 }
 
 HOT bool size_is_possible(struct call *call, u64 size, u64 alignment) {
@@ -63,8 +62,10 @@ __attribute__((noinline)) void *allocate_block(const struct caller *caller, enum
     call_begin(&call, caller, entry);
     bool taken = size_is_possible(&call, size, alignment) &&
                  slot_take(&call, size, alignment, false, &block);
-    if (LIKELY(taken))
+    if (LIKELY(taken)) {
         establish(&call, &block, entry, 0);
+        tell_reader(&call, EVENT_ALLOCATE, family_of(entry), block.start, size);
+    }
     call_end(&call);
     return LIKELY(taken) ? (void *)block.start : (errno = ENOMEM, NULL);
 }
@@ -134,7 +135,6 @@ HOT bool seize(struct call *call, u64 address, enum entry entry, struct block *b
 }
 
 HOT void end_life(struct call *call, const struct block *block) {
-    tell_reader(call, EVENT_FREE, block->record->family, block->start, 0);
     count_free(call, block);
     note_use(block->span);
 }
@@ -145,6 +145,7 @@ void release(const struct caller *caller, enum entry entry, void *pointer) {
     block_prefetch((u64)pointer);
     call_begin(&call, caller, entry);
     if (LIKELY(seize(&call, (u64)pointer, entry, &block))) {
+        tell_reader(&call, EVENT_FREE, block.record->family, block.start, 0);
         end_life(&call, &block);
         slot_retire(&call, &block);
     }
@@ -160,6 +161,18 @@ static bool fits_in_place(const struct block *old, u64 size, struct block *new) 
     return needed <= old->span->slot_bytes && needed > old->span->slot_bytes / 2;
 }
 
+/* Both events appear at once. A scan that saw neither block would miss the pointers in them. */
+HOT void tell_of_move(struct call *call, u64 from, u64 to, u64 size) {
+    struct lane *lane = call->lane;
+    if (!guard.writer.ring || !writer_reserve(&guard.writer, lane, 2))
+        return;
+    lane_stamp(&guard.writer, lane, false);
+    if (from)
+        lane_put(lane, EVENT_FREE, FAMILY_MALLOC, from, 0, call->number);
+    lane_put(lane, EVENT_ALLOCATE, FAMILY_MALLOC, to, size, call->number);
+    STORE(lane->shared->head, lane->head);
+}
+
 /* After a bad pointer the program still gets a block, so that it can run on. */
 __attribute__((noinline)) void *resize_block(const struct caller *caller, enum entry entry,
                                              void *pointer, u64 size) {
@@ -167,22 +180,23 @@ __attribute__((noinline)) void *resize_block(const struct caller *caller, enum e
     struct block old = {0}, new = {0};
     block_prefetch((u64)pointer);
     call_begin(&call, caller, entry);
-    bool valid = seize(&call, (u64)pointer, entry, &old), taken = false;
+    bool valid = seize(&call, (u64)pointer, entry, &old);
     u64 old_size = valid ? old.end - old.start : 0, kept = old_size < size ? old_size : size;
-    if (size_is_possible(&call, size, ALIGNMENT)) {
-        bool stays = valid && fits_in_place(&old, size, &new);
-        taken = stays || slot_take(&call, size, ALIGNMENT, size > old_size, &new);
-        if (taken && valid)
+    bool possible = size_is_possible(&call, size, ALIGNMENT);
+    bool stays = possible && valid && fits_in_place(&old, size, &new);
+    bool taken = stays || (possible && slot_take(&call, size, ALIGNMENT, size > old_size, &new));
+    if (taken) {
+        if (valid)
             end_life(&call, &old);
-        if (taken && valid && !stays) {
+        if (!stays)
             memcpy((void *)new.start, (void *)old.start, kept);
-            slot_retire(&call, &old);
-        }
-    }
-    if (taken)
         establish(&call, &new, entry, kept);
-    else if (valid)
+        tell_of_move(&call, valid ? old.start : 0, new.start, size);
+        if (valid && !stays)
+            slot_retire(&call, &old);
+    } else if (valid) {
         STORE(old.record->state, BLOCK_LIVE);
+    }
     call_end(&call);
     return taken ? (void *)new.start : (errno = ENOMEM, NULL);
 }

@@ -6,7 +6,7 @@
 
 __thread struct thread thread;
 
-enum { YIELDS_BEFORE_DOUBT = 2000 };
+enum { YIELDS_BEFORE_DOUBT = 2000, YIELDS_BEFORE_GIVING_UP = 20000 };
 
 /* A holder that died, or left a signal handler by longjmp, never releases its lane. */
 static bool is_abandoned(u32 owner) {
@@ -83,7 +83,11 @@ void claim_all_lanes(void) {
         struct lane *lane = &guard.writer.lanes[index];
         for (u32 tries = 0; !lane_claim(lane, thread.id); give_way(tries++)) {
             u32 owner = LOAD(lane->owner);
-            thread.interrupted_lanes |= (u64)(owner == thread.id) << index;
+            /* A signal handler has interrupted its holder: this one, or one that never returns. */
+            if (owner == thread.id || tries > YIELDS_BEFORE_GIVING_UP) {
+                thread.interrupted_lanes |= 1ull << index;
+                break;
+            }
             if (owner && is_abandoned(owner) && REPLACE(lane->owner, owner, thread.id))
                 break;
         }

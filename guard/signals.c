@@ -66,8 +66,9 @@ void signals_start(void) {
     intercepting = !intercept(&inherited);
 }
 
+/* A child of vfork that resets its handlers must leave its parent's alone. */
 static bool is_intercepted(int number) {
-    return number == SIGSEGV && (start_if_needed(), intercepting);
+    return number == SIGSEGV && call_is_possible() && intercepting;
 }
 
 EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *old) {

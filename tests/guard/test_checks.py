@@ -82,6 +82,41 @@ def test_fence_every_fences_its_share():
     assert 120 < finding["count"] < 280
 
 
+def test_a_child_of_vfork_leaves_its_parents_handler_alone():
+    source = """
+        #include <signal.h>
+        #include <unistd.h>
+        static void leave(int number) { _exit(7); }
+        int main(void) {
+            signal(SIGSEGV, leave);
+            if (!vfork()) _exit(!signal(SIGSEGV, SIG_DFL));
+            return *(volatile int *)8;
+        }
+    """
+    assert run("run", "--fence", "--", build_text(source, "-w")).status == 7
+
+
+def test_a_block_that_is_moving_at_exit_still_holds_its_pointers():
+    source = """
+        #include <pthread.h>
+        #include <stdlib.h>
+        void **volatile table;
+        volatile int moves;
+        void *move(void *unused) {
+            for (;; moves++) table = realloc(table, moves % 2 ? 900000 : 300000);
+        }
+        int main(void) {
+            pthread_t thread;
+            table = calloc(1, 300000);
+            table[5] = malloc(8);
+            pthread_create(&thread, NULL, move, NULL);
+            while (moves < 20) ;
+        }
+    """
+    for _ in range(3):
+        assert run("run", "--guard", "--", build_text(source)).kinds == []
+
+
 def test_a_fault_elsewhere_kills_the_program_as_usual():
     result = check("null_pointer", "--fence")
     assert (result.kinds, result.status) == ([], 128 + signal.SIGSEGV)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from memtrace.capture.guard.protocol import FAULT, GuardFault, entry_name
 from memtrace.capture.image import Image
 
-LIVE, FREED = 1, 3
+LIVE, CHANGING, FREED = 1, 2, 3
 HUGE_CLASS = 122
 
 # `serial` and `thread` are those of a live block; a freed one has its `freed` stack in `thread`.
@@ -68,6 +68,7 @@ class Blocks(NamedTuple):
     records: NDArray[np.void]
     starts: NDArray[np.uint64]
     sizes: NDArray[np.uint64]
+    changing: bool  # a call is at work on another of its slots
 
 
 class GuardHeap:
@@ -126,7 +127,8 @@ class GuardHeap:
         valid = (records["seal"] == seals) & (offsets + sizes <= span.slot_bytes)
         kept = np.flatnonzero(valid & (records["state"] | 2 == FREED))
         starts = span.base + slots * span.slot_bytes + offsets
-        return Blocks(kept, records[kept], starts[kept], sizes[kept])
+        changing = bool((records["state"] == CHANGING).any())
+        return Blocks(kept, records[kept], starts[kept], sizes[kept], changing)
 
     def site(self, state: State, stack: int) -> int:
         if stack not in self._sites:

@@ -56,8 +56,10 @@ class _Pair:
             return np.zeros(0, EVENT)
         self._take_faults(state)
         self._heap.mark_ranges(state)
-        spans = self._heap.spans(state.spans, state.huge_spans)
-        live, serials = self._live_blocks(state, [self._heap.blocks(span) for span in spans])
+        spans = list(map(self._heap.blocks, self._heap.spans(state.spans, state.huge_spans)))
+        if any(span.changing for span in spans):
+            self.image.heap_ranges = []  # a block that realloc is moving is in no record
+        live, serials = self._live_blocks(state, spans)
         if not self._heap.state():  # it ended meanwhile
             return np.zeros(0, EVENT)
         freed = self._live[~np.isin(self._serials, serials, assume_unique=True)]
@@ -79,7 +81,7 @@ class _Pair:
     def _live_blocks(self, state: State, spans: list[Blocks]) -> tuple[Events, NDArray[np.uint64]]:
         if not spans:
             return np.zeros(0, EVENT), np.zeros(0, np.uint64)
-        _, records, starts, sizes = map(np.concatenate, zip(*spans, strict=True))
+        _, records, starts, sizes = map(np.concatenate, list(zip(*spans, strict=True))[:4])
         events = np.zeros(len(records), EVENT)
         events["kind"], events["address"], events["size"] = EventKind.ALLOCATE, starts, sizes
         events["thread"], events["stack"] = records["thread"], records["allocated"]
