@@ -15,15 +15,14 @@ PROGRAMS = {
 
 
 def tools() -> dict[str, list[str]]:
-    """The words that go before a command. PYTHONMALLOC must reach the target, not memtrace."""
+    """The words that go before a command."""
     asan = harness.execute(harness.need("gcc"), "-print-file-name=libasan.so").stdout.strip()
-    env = ["env", "PYTHONMALLOC=malloc"]
     return {
-        "native": env,
-        "memtrace": [*harness.MEMTRACE, "run", "--guard", "--error-exitcode=0", "--", *env],
-        "heaptrack": [*env, harness.need("heaptrack")],
-        "ASan": [*env, f"LD_PRELOAD={asan}", "LSAN_OPTIONS=exitcode=0"],
-        "Valgrind": [*env, harness.need("valgrind"), "--leak-check=full"],
+        "native": [],
+        "memtrace": [*harness.MEMTRACE, "run", "--guard", "--error-exitcode=0", "--"],
+        "heaptrack": [harness.need("heaptrack")],
+        "ASan": ["env", f"LD_PRELOAD={asan}", "LSAN_OPTIONS=exitcode=0"],
+        "Valgrind": [harness.need("valgrind"), "--leak-check=full"],
     }
 
 
@@ -32,11 +31,8 @@ def nanoseconds_per_pair(tool: list[str], depth: int, threads: int) -> float:
     return figure(done.stdout, "ns/pair")
 
 
-def peak_megabytes(tool: list[str], command: list[object]) -> float:
-    """Of the program alone, with the part of the ring that it touched."""
-    timed = [harness.need("time"), "--format", "%M kB"]
-    at = tool.index("env")
-    return figure(harness.execute(*tool[:at], *timed, *tool[at:], *command).stderr, "kB") / 1024
+def peak_megabytes(*command: object, env: dict[str, str]) -> float:
+    return figure(harness.execute(*command, env=env).stderr, "kB") / 1024
 
 
 def measure() -> Iterator[Row]:
@@ -53,7 +49,8 @@ def measure() -> Iterator[Row]:
 
     for name, command in PROGRAMS.items():
         harness.need(command[0])
-        runs = {each: partial(seconds, *words, *command) for each, words in tool.items()}
+        env = {"PYTHONMALLOC": "malloc"} if name == "Python" else {}
+        runs = {each: partial(seconds, *words, *command, env=env) for each, words in tool.items()}
         valgrind = runs.pop("Valgrind")()
         took = medians(runs)
         added = {each: time - took["native"] for each, time in took.items()}
@@ -62,5 +59,8 @@ def measure() -> Iterator[Row]:
         yield row(("ASan", added["ASan"]), at_most=1)
         whole = partial(Row, f"{name}, whole command", took["memtrace"], "s")
         yield whole(("Valgrind", valgrind), at_least=10, speedup=True)
-        ours, asan = (peak_megabytes(tool[each], command) for each in ("memtrace", "ASan"))
+        # Of the program alone, with the part of the ring that it touched.
+        timed = [harness.need("time"), "--format", "%M kB"]
+        ours = peak_megabytes(*tool["memtrace"], *timed, *command, env=env)
+        asan = peak_megabytes(*timed, *tool["ASan"], *command, env=env)
         yield Row(f"{name}, peak memory", ours, "MiB", ("ASan", asan), at_most=1)
