@@ -64,7 +64,8 @@ class Growth:
     def _grain(self, live: Estimates) -> Floats:
         """Whole blocks come and go at random too, which matters when nearly all are sampled."""
         blocks = np.minimum(live.bytes / live.samples, _LARGEST_GRAIN) * (live.samples > FEW_BLOCKS)
-        return np.maximum(blocks, self._sample_bytes)  # type: ignore[no-any-return]
+        grain: Floats = np.maximum(blocks, self._sample_bytes)
+        return grain
 
     def _spans(self, past: Past) -> list[float]:
         """The window, then ever longer spans, since a slow leak leaves few samples in one."""

@@ -83,11 +83,18 @@ class Trend:
         After a late attach, a pool that replaces its old blocks rises just as a leak does,
         because their frees are invisible. Only the process's size tells the two apart.
         """
-        grown = max(self.steady_rise(self._past.resident), self.steady_rise(self._past.mapped))
+        past = self._past
         others, noise = self._other_sites()
-        if strictly:
-            return grown - others > np.maximum(0.7 * self.rise, (CERTAIN + CLEAR) / 2 * noise)
-        return grown - others > np.maximum(self.rise / 4, noise)
+        readings = [self._without_batches(series) for series in (past.resident, past.mapped)]
+        if not strictly:
+            swing = float((np.maximum.accumulate(past.total) - past.total).max())
+            grown = max(rise for rise, _ in readings)
+            return grown - others + 3 * swing > np.maximum(self.rise / 4, noise)
+        shown = np.zeros(len(others), np.bool_)
+        for grown, scatter in readings:
+            least = (CERTAIN + CLEAR) / 2 * np.hypot(noise, scatter)
+            shown |= grown - others > np.maximum(0.7 * self.rise, least)
+        return shown
 
     def fills_buffer(self, column: int) -> bool:
         """Whether the site is a buffer that doubles as it fills: a vector that only grows.
@@ -123,13 +130,37 @@ class Trend:
         past = self._past
         return past.total[-1] - past.total[self._start], float(np.linalg.norm(self._noise))
 
+    def _climbers(self) -> Flags:
+        """The sites that have risen without falling on the way."""
+        past, start = self._past, self._start
+        only_rises = past.gone(start) < self.rise / 10
+        fall = (past.level - past.floor)[start:].max(axis=0)
+        has_fallen = fall > CERTAIN * self._noise_of(past.level[start:].max(axis=0))
+        climbers: Flags = (self.exceeds(CLEAR) | only_rises & self.exceeds(LIKELY)) & ~has_fallen
+        return climbers
+
+    def _without_batches(self, size: Floats) -> tuple[float, float]:
+        """The steady rise of the process's size, and how far it scatters around a straight line.
+
+        If the allocator gives memory back, the size goes up and down with each batch. A fit finds
+        how closely it does, and that part is taken out.
+        """
+        past, start = self._past, self._start
+        batches = past.total - past.level[:, self._climbers()].sum(axis=1)
+        terms = np.column_stack(
+            [batches, past.ages * self.rate.max(), np.full_like(size, size[-1])]
+        )
+        share = np.linalg.lstsq(terms[start:], size[start:])[0][0].clip(0, 2)
+        rest = size - share * batches
+        fitted = np.polyval(np.polyfit(past.ages[start:], rest[start:], 1), past.ages[start:])
+        return self.steady_rise(rest), float(np.std(rest[start:] - fitted)) * 2**0.5
+
     def _other_sites(self) -> tuple[Floats, Floats]:
         """For each site, the rise of all the others and its standard error.
 
         Those that merely fluctuate are left out, unless they rise as a group.
         """
-        only_rises = self._past.gone(self._start) < self.rise / 10
-        counted = self.exceeds(CLEAR) | only_rises & self.exceeds(LIKELY)
+        counted = self._climbers()
         variance = self._noise**2
         rest, rest_variance = self.total()[0] - self.rise[counted].sum(), variance[~counted].sum()
         if rest <= CLEAR * rest_variance**0.5:

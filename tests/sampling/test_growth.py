@@ -100,6 +100,20 @@ def test_a_pool_that_turns_over_after_a_late_attach_never_grows(pool, beside):
     assert not outcome([pool, leak(beside)], 3.5, seed=10, attach_at=50)[1][0]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_batch_that_moves_the_processs_size_does_not_confirm_such_a_pool(seed):
+    shapes = [queue_cache(200, 4), batch(200, 0.42)]
+    assert not outcome(shapes, SHORT_RUN, seed, attach_at=5 + seed / 10)[1].any()
+
+
+@pytest.mark.parametrize("gives_memory_back", [False, True])
+def test_a_larger_batch_does_not_hide_a_leak(gives_memory_back):
+    large = batch(200, 0.3)
+    if not gives_memory_back:
+        large.held = lambda _: 200
+    assert outcome([leak(50), large], 3, seed=14, attach_at=5)[0][0] == "growing"
+
+
 def test_a_leak_beside_such_a_pool_is_undecided_until_the_pool_has_turned_over():
     looks = list(watch([queue_cache(200, 3), leak(60)], 6, seed=11, attach_at=50))
     assert any(each.undecided == [0, 1] for _, each in looks)
