@@ -37,22 +37,30 @@ static bool is_changed(u64 address) {
     return *(const u8 *)address != guard.settings.redzone_byte;
 }
 
-/* Moves to the next slot in `direction` if damage runs on from one block's redzone to the other's.
- */
+static bool is_plain(const struct span *span) {
+    return span && !span->fenced && span->class != HUGE_CLASS;
+}
+
+static bool edge_is_changed(const struct block *block, int direction) {
+    return is_changed(direction < 0 ? block->front : block->rear - 1);
+}
+
+/* Moves to the next block in `direction` if damage runs on from this one's redzone to that one's.
+ * Slots that were never used may lie between them. */
 static bool follow_damage(struct block *block, int direction) {
+    if (!is_plain(block->span) || !edge_is_changed(block, direction))
+        return false;
     struct block other;
-    struct span *span = block->span;
-    u64 address = direction < 0 ? block->slot - 1 : block->slot + span->slot_bytes;
-    if (span->fenced || span->class == HUGE_CLASS || !block_at(address, &other) ||
-        other.span->fenced || other.span->class == HUGE_CLASS ||
-        other.record->state == BLOCK_CHANGING)
-        return false;
-    const struct block *low = direction < 0 ? &other : block,
-                       *high = direction < 0 ? block : &other;
-    if (!is_changed(low->rear - 1) || !is_changed(high->front))
-        return false;
-    *block = other;
-    return true;
+    u64 address = direction < 0 ? block->slot - 1 : block->slot + block->span->slot_bytes;
+    for (; is_plain(span_at(address)); address += direction * ALIGNMENT) {
+        if (!block_at(address, &other))
+            continue;
+        if (other.record->state == BLOCK_CHANGING || !edge_is_changed(&other, -direction))
+            return false;
+        *block = other;
+        return true;
+    }
+    return false;
 }
 
 static void report_write(struct call *call, enum fault_kind kind, u64 address,

@@ -209,7 +209,7 @@ HOT void *without_traces(void *pointer, const int bytes) {
     return pointer;
 }
 
-#define allocate(...) without_traces(allocate_block(__VA_ARGS__), 320)
+#define allocate(...) without_traces(allocate_block(__VA_ARGS__), 384)
 #define resize(...) without_traces(resize_block(__VA_ARGS__), 448)
 
 /* fill.c */

@@ -33,15 +33,19 @@ def test_an_error_has_its_size_offset_thread_and_stack(error, size, kind, offset
     assert (result.status, result.stdout) == (23, "done\n")
 
 
-@pytest.mark.parametrize("kind", ["overflow", "underflow"])
-def test_one_long_write_is_one_error_of_the_block_that_it_began_at(kind):
-    (finding,) = check(f"long_{kind}").findings()
+@pytest.mark.parametrize(
+    ("kind", "length"), [("overflow", 300), ("overflow", 200_000), ("underflow", 0)]
+)
+def test_one_long_write_is_one_error_of_the_block_that_it_began_at(kind, length):
+    (finding,) = check(f"long_{kind}", size=length).findings()
     assert (finding["kind"], finding["count"], finding["block_size"]) == (kind, 1, 17)
 
 
-def test_redzones_are_checked_after_a_crash():
-    result = check("overflow_then_crash")
+@pytest.mark.parametrize("length", [24, 300])
+def test_redzones_are_checked_after_a_crash(length):
+    result = check("overflow_then_crash", size=length)
     assert (result.kinds, result.status) == (["overflow"], 128 + signal.SIGABRT)
+    assert result.findings()[0]["count"] == 1
 
 
 def test_delete_of_an_array_with_a_cookie_is_a_mismatch_and_no_leak():

@@ -18,62 +18,64 @@ _LARGEST_ZONE = 2 << 20
 
 
 class _Damage(NamedTuple):
-    """Offsets of changed bytes from the block's start."""
+    """Offsets of the first and last changed bytes from the block's start."""
 
     before: list[int]
     inside: list[int]
     after: list[int]
     runs_in: bool  # it reaches the outer edge of that redzone
     runs_out: bool
+    from_end: bool  # it begins right behind the block, as an overflow does
 
 
 def find_damage(heap: GuardHeap, state: State) -> Iterator[Fault]:
     """Damage that the guard has not reported."""
     if max(state.redzone_before, state.redzone_after) > _LARGEST_ZONE:
         return
-    for span in heap.spans(state.spans, state.huge_spans):
-        blocks = heap.blocks(span)
-        looks = {
-            int(blocks.slots[index]): (index, _look(heap, state, span, blocks, index))
-            for index in _suspects(heap, state, span, blocks)
-        }
-        damaged = {slot: look for slot, look in looks.items() if any(look[1])}
-        # The process may have reused a slot between the two reads.
-        records = heap.blocks(span).records.tolist() if damaged else []
-        for slot, (index, damage) in damaged.items():
-            record = blocks.records[index]
-            if record["reported"] or record.item() not in records:
-                continue
-            below, above = (damaged.get(slot + step, (0, None))[1] for step in (-1, 1))
-            size = int(blocks.sizes[index])
-            for kind, offset in _own_errors(damage, size, below, above):
-                yield Fault(
-                    kind=kind,
-                    allocated=heap.site(state, int(record["allocated"])),
-                    freed=heap.site(
-                        state, int(record["thread"]) * (record["state"] == FREED).item()
-                    ),
-                    address=int(blocks.starts[index]) + offset,
-                    block_size=size,
-                    offset=offset,
-                    access="write",
-                    time=time.monotonic_ns(),
-                )
+    spans = sorted(heap.spans(state.spans, state.huge_spans), key=lambda span: span.base)
+    found = [damaged for span in spans for damaged in _damaged_blocks(heap, state, span)]
+    damages = [None, *(damage for _, _, damage in found), None]
+    for (start, record, damage), below, above in zip(found, damages, damages[2:], strict=False):
+        freed_by = int(record["thread"]) if record["state"] == FREED else 0
+        for kind, offset in () if record["reported"] else _own_errors(damage, below, above):
+            yield Fault(
+                kind=kind,
+                allocated=heap.site(state, int(record["allocated"])),
+                freed=heap.site(state, freed_by),
+                address=start + offset,
+                block_size=int(record["place"]) >> 20,
+                offset=offset,
+                access="write",
+                time=time.monotonic_ns(),
+            )
+
+
+def _damaged_blocks(
+    heap: GuardHeap, state: State, span: Span
+) -> Iterator[tuple[int, np.void, _Damage]]:
+    blocks = heap.blocks(span)
+    suspects = _suspects(heap, state, span, blocks)
+    looks = {index: _look(heap, state, span, blocks, index) for index in suspects}
+    damaged = {index: damage for index, damage in looks.items() if any(damage)}
+    # The process may have reused a slot since its record was read.
+    unchanged = set(heap.blocks(span).records.tolist() if damaged else ())
+    for index, damage in damaged.items():
+        if blocks.records[index].item() in unchanged:
+            yield int(blocks.starts[index]), blocks.records[index], damage
 
 
 def _own_errors(
-    damage: _Damage, size: int, below: _Damage | None, above: _Damage | None
+    damage: _Damage, below: _Damage | None, above: _Damage | None
 ) -> Iterator[tuple[Kind, int]]:
     """Leaves out what a long write from a neighbour explains."""
-    overrun = below and below.runs_out and damage.runs_in
-    if overrun and below and (below.runs_in or len(below.after) > 15 or below.inside):
+    if damage.runs_in and below and below.runs_out and below.from_end:
         return
     if damage.inside:
         yield "use-after-free", damage.inside[0]
         return
     if damage.before:
         yield "underflow", damage.before[-1]
-    from_above = above and above.runs_in and damage.runs_out and damage.after[0] != size
+    from_above = above and above.runs_in and damage.runs_out and not damage.from_end
     if damage.after and not from_above:
         yield "overflow", damage.after[0]
 
@@ -105,11 +107,12 @@ def _look(heap: GuardHeap, state: State, span: Span, blocks: Blocks, index: int)
     start, size = int(blocks.starts[index]), int(blocks.sizes[index])
     freed = blocks.records["state"][index] == FREED
     if freed and (span.fenced or span.size_class == HUGE_CLASS or not state.fill_freed):
-        return _Damage([], [], [], False, False)
+        return _Damage([], [], [], False, False, False)
 
     def changes(first: int, last: int, byte: int) -> list[int]:
         data = heap.image.memory.read(start + first, min(last - first, _LARGEST_ZONE))
-        return (np.flatnonzero(np.frombuffer(data, np.uint8) != byte & 255) + first).tolist()
+        places = np.flatnonzero(np.frombuffer(data, np.uint8) != byte & 255) + first
+        return [*places[:1].tolist(), *places[-1:].tolist()]
 
     padded = size + 15 & -16
     front, rear = -state.redzone_before, padded + state.redzone_after
@@ -119,5 +122,8 @@ def _look(heap: GuardHeap, state: State, span: Span, blocks: Blocks, index: int)
         rear = (start + (rear if state.fence_below else size or 1) + PAGE - 1 & -PAGE) - start
     before = changes(front, 0, state.redzone_byte)
     inside = changes(0, padded, state.fill_freed_byte) if freed else []
-    after = changes(padded if freed else size, rear, state.redzone_byte)
-    return _Damage(before, inside, after, front in before[:1], rear - 1 in after[-1:])
+    end = padded if freed else size
+    after = changes(end, rear, state.redzone_byte)
+    return _Damage(
+        before, inside, after, front in before[:1], rear - 1 in after[-1:], end in after[:1]
+    )

@@ -66,8 +66,8 @@ ACT double_free(void) {
 
 ACT long_overflow(void) {
     for (int i = 0; i < 16; i++)
-        row[i] = malloc(i == 4 ? 17 : 24);
-    for (int i = 0; i < 300; i++)
+        row[i] = malloc(i == 4 ? 17 : i % 2 ? 24 : 100);
+    for (size_t i = 0; i < size; i++)
         poke(row[4], i);
     for (int i = 16; i--;)
         free(row[i]);
@@ -81,7 +81,10 @@ ACT long_underflow(void) {
 }
 
 ACT overflow_then_crash(void) {
-    poke(block = malloc(size), size);
+    for (int i = 0; i < 16; i++)
+        row[i] = malloc(24);
+    for (size_t i = 0; i <= size; i++)
+        poke(row[4], i);
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
     abort();
 }
