@@ -1,6 +1,5 @@
 """Sampling: what it costs the target, beside other samplers, and what it costs itself."""
 
-import os
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -62,23 +61,28 @@ def lost_requests() -> Row:
 def own_cost() -> Iterator[Row]:
     target = harness.start(workload("service.cpp"), 60)
     sampler = harness.trace("sample", target.pid, "--listen", "127.0.0.1:0")
-    time.sleep(3)  # past the first reading of symbols
     processes = [sampler.pid, *procfs.children(sampler.pid)]
 
     def cpu_seconds() -> float:
-        stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2] for pid in processes)
-        return sum(int(n) for stat in stats for n in stat.split()[11:13]) / os.sysconf("SC_CLK_TCK")
+        tasks = (f"/proc/{pid}/task/{each}" for pid in processes for each in procfs.threads(pid))
+        return sum(int(Path(task, "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
-    before, seconds = cpu_seconds(), 15
-    time.sleep(seconds)
-    share = 100 * (cpu_seconds() - before) / seconds
-    # Pages that memtrace's processes share count once.
-    kilobytes = (
-        figure(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split("\n")[0], "kB")
-        for pid in processes
+    def share_of_a_core(seconds: float = 3) -> float:
+        before = cpu_seconds()
+        time.sleep(seconds)
+        return 100 * (cpu_seconds() - before) / seconds
+
+    def megabytes(pid: int) -> float:
+        """Pages that memtrace's processes share count once."""
+        rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        return int(rollup.partition("Pss:")[2].split()[0]) * 1024 / 1e6
+
+    # The median leaves out the slices that hold a scan.
+    share = medians({"share": share_of_a_core}, repeats=7)["share"]
+    yield Row("memtrace's share of a core between scans of service.cpp", share, "%", at_most=2)
+    yield Row(
+        "memtrace's memory, with its helpers", sum(map(megabytes, processes)), "MB", at_most=150
     )
-    yield Row("memtrace's share of a core, sampling service.cpp", share, "%", at_most=2)
-    yield Row("memtrace's memory, with its helpers", sum(kilobytes) * 1024 / 1e6, "MB", at_most=150)
 
 
 def measure() -> Iterator[Row]:
