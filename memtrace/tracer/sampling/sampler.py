@@ -42,7 +42,7 @@ class Sampler(Tracer):
         self._unscanned: list[int] = []  # in this round
         self._warned: set[str] = set()
         self._looks = Pace(0.005, time.thread_time)
-        self._scans = Pace(0.01, time.monotonic, min(_FIRST_SCAN_AFTER, plan.window / 2))
+        self._scans = Pace(0.01, time.monotonic, min(_FIRST_SCAN_AFTER, plan.window / 4))
 
     def step(self) -> None:
         super().step()
