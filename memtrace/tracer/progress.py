@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -120,7 +121,7 @@ def _table(report: Report) -> RenderableType:
         second = size(site.error_bytes or 0) if sampled else f"{site.live_count:,}"
         cells = [size(held), second, f"{site.allocations:,}"]
         cells += [overview.trend(site)] if sampled else []
-        cells.append(printable(name))
+        cells.append(printable(re.sub(r"(?<!\S)\S+/", "", name)))  # folders would fill the row
         table.add_row(*map(Text, cells))  # a plain string would be read as markup
     summary = report.summary
     status = (

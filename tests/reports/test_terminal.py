@@ -101,10 +101,10 @@ with progress.working(messages, "scanning [red]", 10) as advance:
 @pytest.mark.ebpf
 def test_attach_shows_a_live_table_on_a_terminal_only(terminal):
     target = start(build_text(GROWER))
-    tracer = spawn("attach", target.pid, **terminal.options())
+    tracer = spawn("attach", target.pid, **terminal.options(COLUMNS="80"))
     terminal.expect("memtrace: tracing")
     target.ask("", "done")
-    terminal.expect(r"4,321 bytes +1 +1 +\S+program.c:8 in main")
+    terminal.expect(r"4,321 bytes +1 +1 +program.c:8 in main")
     terminal.type("\x03")
     terminal.expect("memtrace: no problems found")
     assert tracer.wait().status == 0
