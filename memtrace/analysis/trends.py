@@ -162,7 +162,8 @@ class Trend:
         """
         counted = self._climbers()
         variance = self._noise**2
-        rest, rest_variance = self.total()[0] - self.rise[counted].sum(), variance[~counted].sum()
+        rest = float(self.total()[0] - self.rise[counted].sum())
+        rest_variance = float(variance[~counted].sum())
         if rest <= CLEAR * rest_variance**0.5:
             rest = rest_variance = 0
         rises, variances = self.rise * counted, variance * counted
