@@ -62,8 +62,9 @@ def stalls(mode, deed, wanted=lambda place: True):
         harness.end_children()
 
 
-def finish(tracer, stalled):
-    stalled.unlink(missing_ok=True)
+def finish(tracer, stalled=None):
+    if stalled:
+        stalled.unlink(missing_ok=True)
     result = tracer.wait()
     assert "Traceback" not in result.stderr, result.stderr
     if result.status == 125:
@@ -133,3 +134,12 @@ def test_another_process_gets_the_pid(mode, request):
         assert procfs.status(stranger.pid)["TracerPid"] == "0"
         assert gate_mappings(stranger.pid) == []
         assert_unharmed(stranger)
+
+
+def test_an_exec_between_the_seizures_of_two_threads_goes_through():
+    """The next seizure waits for the exec, which waits for the tracer to reap a seized thread."""
+    programs = map(harness.build, ("systems/exec_when_seized.c", "systems/sound.c"))
+    target = harness.start(*programs)
+    finish(harness.spawn("attach", target.pid, "--duration", 0.05))
+    target.expect("ready")
+    assert_unharmed(target)

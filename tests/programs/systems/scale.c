@@ -73,4 +73,5 @@ int main(int argc, char **argv) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     printf("%ld.%09ld s at exit\n", now.tv_sec, now.tv_nsec);
+    fflush(stdout); /* LeakSanitizer exits without doing so */
 }
