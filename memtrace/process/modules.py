@@ -147,13 +147,14 @@ class ModuleMap:
             return []
         by_mapping = {}
         self.unreadable = set()
+        starts = {(mapping.start, mapping.inode) for mapping, _ in mappings}
         for mapping, path in mappings:
             if _holds_a_files_code(mapping):
                 key = mapping.start, mapping.offset, mapping.device, mapping.inode
                 if key in self._by_mapping:
                     by_mapping[key] = self._by_mapping[key]
                 elif elf := self._files.open(thread, mapping, path):
-                    by_mapping[key] = _locate(elf, mapping)
+                    by_mapping[key] = _locate(elf, mapping, starts)
                 elif "p" in mapping.permissions and not mapping.path.startswith(_NO_FILES):
                     self.unreadable.add(mapping.path)
         known = set(self._modules)
@@ -168,7 +169,7 @@ def _holds_a_files_code(mapping: Mapping) -> bool:
     return bool(mapping.inode) or mapping.path == "[vdso]"
 
 
-def _locate(elf: ElfFile, code: Mapping) -> Module | None:
+def _locate(elf: ElfFile, code: Mapping, starts: set[tuple[int, int]]) -> Module | None:
     if elf.is_elf and not elf.is_x86_64:
         return Module(elf, code.start, code.start, code.end)
     for load in elf.loads:
@@ -177,5 +178,8 @@ def _locate(elf: ElfFile, code: Mapping) -> Module | None:
             bias = code.start - code.offset + load.offset - load.address
             start = min(segment.address for segment in elf.loads) & -_PAGE
             end = max(segment.address + segment.memory_size for segment in elf.loads)
+            # V8 maps a part of its code a second time, among memory that is not the file's.
+            if (bias + start, code.inode) not in starts:
+                return Module(elf, bias, code.start, code.end)
             return Module(elf, bias, bias + start, bias + (end + _PAGE - 1 & -_PAGE))
     return None

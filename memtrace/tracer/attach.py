@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 
 from memtrace.errors import MemtraceError
 from memtrace.process import procfs
-from memtrace.process.keeper.client import Keeper
+from memtrace.process.keeper.client import Keeper, KeeperGoneError
 from memtrace.process.user import user_of
 from memtrace.tracer import signals
 from memtrace.tracer.launch import closing_on_failure, conclude
@@ -84,12 +84,16 @@ def _attach_unless_ended(tracer: Tracer, pid: int) -> bool:
     """A worker that ends meanwhile is a gap, and no reason to leave the others unchecked."""
     from memtrace.capture.source import UntraceableError
 
+    is_seized = False
     try:
         tracer.keeper.attach(pid)
+        is_seized = True
         if user := user_of(pid):
             tracer.output.attached_to(pid, user)
         tracer.attach(pid)
     except MemtraceError as error:
+        if isinstance(error, KeeperGoneError) and not is_seized:
+            raise MemtraceError(f"process {pid} was in an exec; attach to it again") from None
         fate = tracer.keeper.fate(pid)
         if fate == "executed":  # the new program is taken up at its notice
             return True

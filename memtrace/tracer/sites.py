@@ -4,6 +4,7 @@ import re
 from itertools import takewhile
 
 from memtrace.binary.demangle import demangle_all
+from memtrace.binary.elf import ElfFile, per_file
 from memtrace.capture.guard.library import SONAME as GUARD
 from memtrace.capture.image import Image
 from memtrace.capture.stacks import Location, RawStack
@@ -50,10 +51,17 @@ def is_pinned(image: Image, site: int) -> bool:
     """The loader keeps some blocks in ways that no scan sees, and tcmalloc drops one of its own."""
     if is_loaders(image, site) or may_be_gone(image, site) or is_allocators_region(image, site):
         return True
-    return any(module.elf.symbol("tc_malloc") for module in image.modules) and any(
-        function_at(location).startswith(_TCMALLOC_SET_UP)
+    return any(
+        location.elf
+        and _holds_tcmalloc(location.elf)
+        and function_at(location).startswith(_TCMALLOC_SET_UP)
         for location in image.stacks[site].locations[:4]
     )
+
+
+@per_file
+def _holds_tcmalloc(elf: ElfFile) -> bool:
+    return elf.symbol("tc_malloc") is not None
 
 
 def is_judged(image: Image, site: int) -> bool:

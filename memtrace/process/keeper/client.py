@@ -25,6 +25,10 @@ from memtrace.process.keeper.spawn import Command, Spawned
 Result = TypeVar("Result")
 
 
+class KeeperGoneError(MemtraceError):
+    """Its end has released every thread."""
+
+
 class Keeper:
     def __init__(
         self, patience: float = math.inf, overloaded: Callable[[], bool] | None = None
@@ -136,7 +140,7 @@ class Keeper:
         try:
             messages = self._channel.receive()
         except EOFError:
-            raise MemtraceError(
+            raise KeeperGoneError(
                 "memtrace's helper process was killed; the program runs on untraced"
             ) from None
         for message in messages:

@@ -5,8 +5,8 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,21 @@ from memtrace.process.keeper.stops import Process, Stops
 
 _BRAKE_INTERVAL = 0.005
 _TIME_TO_FINISH_A_CALL = 0.1
+_LONGEST_SEIZURE = 2.0
 _SAME_SIGNAL_WITHIN = 0.5
+
+
+@contextmanager
+def _dying_after(seconds: float) -> Iterator[None]:
+    """For a call that the kernel restarts after any signal that is handled."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
 
 
 class Server:
@@ -160,7 +174,9 @@ class Server:
 
     def _seize(self, pid: int, thread: int) -> None:
         try:
-            ptrace.seize(thread)
+            # It waits for an exec under way, which may wait for us to reap a thread seized earlier.
+            with _dying_after(_LONGEST_SEIZURE):
+                ptrace.seize(thread)
         except ProcessLookupError:
             return
         except PermissionError:
