@@ -177,7 +177,7 @@ static void send_inherited(struct call *call, long folder) {
         u16 bytes;
         u8 type;
         char name[];
-    } * entry;
+    } *entry;
     _Alignas(8) char entries[1024];
     long length;
     while ((length = system_call(__NR_getdents64, folder, (long)entries, sizeof entries, 0)) > 0)

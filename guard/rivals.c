@@ -15,8 +15,7 @@ static const char *const own_interfaces[] = {"allocx",    "tc_malloc", "tc_free"
                                              "tc_delete", "mi_malloc", "mi_free", "mi_new",
                                              "mi_heap",   NULL};
 
-#define OURS(name)                                                                                 \
-    { #name, name }
+#define OURS(name) {#name, name}
 static const struct {
     const char *name;
     void *ours;

@@ -4,8 +4,7 @@
 
 #include "guard.h"
 
-#define SETTING(name, field, initial, most)                                                        \
-    { name, &guard.settings.field, initial, most }
+#define SETTING(name, field, initial, most) {name, &guard.settings.field, initial, most}
 
 static const struct setting {
     const char *name;

@@ -4,9 +4,10 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 cdef uint64_t _ADDRESS_BITS
 cdef int32_t _NONE
+cdef uint64_t _ZONE_BITS, _LOWEST_ADDRESS
 
 @cython.locals(found=uint64_t[:, ::1], index=Py_ssize_t, count=Py_ssize_t, value=uint64_t)
-cpdef object candidates(uint64_t address, const uint64_t[::1] words, uint64_t lowest, uint64_t span)
+cpdef object candidates(uint64_t address, const uint64_t[::1] words, const unsigned char[::1] zones)
 
 @cython.final
 cdef class PointerGraph:

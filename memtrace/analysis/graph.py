@@ -8,20 +8,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_ZONE_BITS = 31
+_LOWEST_ADDRESS = 4096  # small numbers share their zone with a program that is not relocated
 _ADDRESS_BITS = (1 << 47) - 1  # programs keep tags in the rest
 _NONE = -1
 
 Array = Any  # a typed view of a numpy array
 
 
-def candidates(address: int, words: Array, lowest: int, span: int) -> NDArray[np.uint64]:
-    """The (place, value) of each word that points into a range. Quick, for use in a pause."""
+def zones_of(ranges: Any) -> NDArray[np.uint8]:
+    """Which zones of the address space the ranges touch. Most text, read as a pointer, misses."""
+    zones = np.zeros((_ADDRESS_BITS >> _ZONE_BITS) + 1, np.uint8)
+    for start, end in ranges:
+        zones[start >> _ZONE_BITS : (end >> _ZONE_BITS) + 1] = 1
+    return zones
+
+
+def candidates(address: int, words: Array, zones: Array) -> NDArray[np.uint64]:
+    """The (place, value) of each word that points into a zone. Quick, for use in a pause."""
     pairs = np.empty((len(words), 2), np.uint64)
     found: Array = pairs
     count = 0
     for index in range(len(words)):
         value = words[index] & _ADDRESS_BITS
-        if value - lowest < span:  # unsigned, so it tests both ends
+        if value >= _LOWEST_ADDRESS and zones[value >> _ZONE_BITS]:
             found[count, 0] = address + 8 * index
             found[count, 1] = value
             count += 1

@@ -39,6 +39,9 @@ cdef class BlockTable:
     cpdef bint apply(self, const Event[::1] events, uint64_t site_count)
     @cython.locals(index=Py_ssize_t, home=uint64_t, seen=uint64_t)
     cdef void _fetch(self, const Event[::1] events, Py_ssize_t first) noexcept
+    @cython.locals(addresses=uint64_t[::1], blocks=Slot[::1], count=Py_ssize_t, index=Py_ssize_t,
+                   first=Py_ssize_t, end=Py_ssize_t, slot=uint64_t)
+    cpdef object live_blocks(self)
     cdef void _copy_to(self, BlockTable child)
     cdef void _add_stray(self, Event event, Py_ssize_t around)
     cdef void _add_double_free(self, Event event, Py_ssize_t index)

@@ -107,11 +107,27 @@ class BlockTable:
 
     def live_blocks(self) -> NDArray[np.void]:
         """In address order."""
-        blocks = self._slot_array.compress(self._slot_array["freed_by"] == _LIVE)
-        return blocks.take(np.argsort(np.ascontiguousarray(blocks["address"])))
+        # Sorting bare addresses and looking each up again is far quicker than sorting the rows.
+        address_array = np.empty(self._used + 1, np.uint64)
+        addresses: Struct = address_array
+        count = 0
+        for slot in range(self._capacity):
+            addresses[count] = self._slots[slot].address
+            count += self._slots[slot].freed_by == _LIVE
+        address_array[:count].sort()
+        block_array = np.empty(count, BLOCK)
+        blocks: Struct = block_array
+        for first in range(0, count, _FETCHED_TOGETHER):
+            end = min(first + _FETCHED_TOGETHER, count)
+            for index in range(first, end):  # without branches, as in _fetch
+                blocks[index] = self._slots[self._home(addresses[index])]
+            for index in range(first, end):
+                if blocks[index].address != addresses[index]:
+                    blocks[index] = self._slots[self._find(addresses[index])]
+        return block_array
 
     def freed_blocks(self) -> NDArray[np.void]:
-        slots = self._slot_array
+        slots = self._slot_array[: self._capacity if self._used - self.live_count else 0]
         return slots.compress((slots["freed_by"] != _LIVE) & (slots["size"] != 0))
 
     def site_totals(self, site_count: int) -> NDArray[np.void]:

@@ -88,6 +88,8 @@ def find_allocators(elf: ElfFile, custom: Sequence[CustomAllocator] = ()) -> lis
 def hidden_allocator(elf: ElfFile) -> str | None:
     """A known allocator in the file whose own entry points have been stripped of their names."""
     name = built_in_allocator(elf) if is_stripped(elf) else None
+    if name == "mimalloc" and elf.symbol("PyMem_RawMalloc"):
+        return None  # CPython's copy is a pool for its objects, and never stands in for malloc
     return name if name and not any(_prefixed(elf)) else None
 
 

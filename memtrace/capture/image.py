@@ -27,6 +27,7 @@ class Image:
         files: ElfFiles,
         stacks: StackTable,
         parent: "Image | None" = None,
+        lent_memory: int | None = None,
     ) -> None:
         """Raises OSError if the process is gone or may not be read.
 
@@ -36,7 +37,7 @@ class Image:
         self.origin = origin
         self.parent = parent
         self.stacks = stacks
-        self.memory = Memory(pid)
+        self.memory = Memory(pid, lent_memory)
         thread = procfs.live_thread(pid) or pid
         self.program = procfs.program(thread)
         self.arguments = procfs.arguments(thread)

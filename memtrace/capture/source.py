@@ -24,6 +24,7 @@ class Source(ABC):
     drain_when_idle = 0.02
     drain_when_busy = 0.005
     hint_when_busy = ""  # what to tell a user whose program it slows badly
+    hint_when_forking = ""  # and one whose program starts many processes
 
     gaps: Sequence[str] = ()  # those of no one image; read after `close`
 

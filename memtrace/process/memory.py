@@ -24,11 +24,14 @@ _DEVICES = ("/dev/", "/sys/", "anon_inode:", "socket:", "[vvar", "[vsyscall", "[
 class Memory:
     """Bound to one address space: after exec or exit, reads give nothing, never another's data."""
 
-    def __init__(self, pid: int) -> None:
-        """Raises OSError if the process is gone or may not be read."""
+    def __init__(self, pid: int, lent: int | None = None) -> None:
+        """Raises OSError if the process is gone or may not be read.
+
+        `lent` is /proc/self/mem as the process itself opened it, which Yama never forbids.
+        """
         self._pid = pid
         thread = procfs.live_thread(pid) or pid
-        self._memory = os.open(f"/proc/{thread}/mem", os.O_RDWR)
+        self._memory = os.open(f"/proc/{thread}/mem", os.O_RDWR) if lent is None else os.dup(lent)
         self._pagemap = os.open(f"/proc/{thread}/pagemap", os.O_RDONLY)
 
     def close(self) -> None:

@@ -55,7 +55,8 @@ def attach(
                 if view.due():
                     view.show(tracer.report(on_screen=True))
         tracer.finish()
-    return conclude(tracer, mode, next(filter(None, tracer.statuses.values()), None))
+    # Of several processes, none's status stands for the whole.
+    return conclude(tracer, mode, tracer.statuses.get(pids[0]) if len(pids) == 1 else None)
 
 
 def begin(tracer: Tracer, pids: Sequence[int]) -> None:

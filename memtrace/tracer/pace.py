@@ -8,6 +8,7 @@ from memtrace.process import procfs
 
 _LARGE_DRAIN = 20_000  # events; after as many, more are surely waiting
 _BUSY_EVENTS_PER_SECOND = 100_000
+_MANY_PROCESSES = 6
 _WARM_UP = 0.05
 _LONGEST_SETTLING = 0.5
 
@@ -15,7 +16,7 @@ _LONGEST_SETTLING = 0.5
 class Pace:
     def __init__(self, source: Source, say: Callable[[str], None]) -> None:
         self._source, self._say = source, say
-        self._last_count = 0
+        self._last_count = self._processes = 0
         self._since, self._count = time.monotonic(), 0
         self._has_hinted = False
 
@@ -24,6 +25,11 @@ class Pace:
         if self._last_count >= _LARGE_DRAIN:
             return 0
         return self._source.drain_when_busy if self._last_count else self._source.drain_when_idle
+
+    def note_process(self) -> None:
+        self._processes += 1
+        if self._processes == _MANY_PROCESSES and self._source.hint_when_forking:
+            self._say(self._source.hint_when_forking)
 
     def note_drain(self, count: int) -> None:
         self._last_count = count

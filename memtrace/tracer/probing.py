@@ -44,6 +44,11 @@ class _Probing:
             if patient
             else "`attach --inject` is many times faster, and `sample` costs almost nothing"
         )
+        if not program.multi:
+            source.hint_when_forking = (
+                "this kernel is slow to remove each process's probes; "
+                f"{'--guard' if patient else '--inject'} has no such cost"
+            )
         self.tracer = Tracer(source, self.keeper, output, settings)
 
 

@@ -14,7 +14,7 @@ from memtrace.report.model import Process, Summary
 from memtrace.tracer import coverage, leaks
 from memtrace.tracer.drafts import Draft, HolderDraft, draft_of_fault
 from memtrace.tracer.scan import Scan
-from memtrace.tracer.traced import Traced, add_totals, bytes_by_site
+from memtrace.tracer.traced import Traced, add_totals
 
 _SITES_WITH_HOLDERS = 10
 _SMALLEST_SITE_WITH_HOLDER = 16 * 1024
@@ -108,10 +108,11 @@ class Results:
             self.summary.system_leak_bytes += int(blocks["size"][lost].sum())
             return
         self.drafts += leaks.leak_drafts(image, scan, lost, contents)
-        kept = np.flatnonzero((scan.reach.parents >= 0) & (blocks["time"] > traced.inherited_until))
+        is_kept = (scan.reach.parents >= 0) & (blocks["time"] > traced.inherited_until)
         if still_reachable:
+            kept = np.flatnonzero(is_kept)
             self.drafts += leaks.still_reachable_drafts(image, scan, kept, contents)
-        held = bytes_by_site(blocks[kept], len(self.stacks))
+        held = np.bincount(blocks["site"], blocks["size"] * is_kept)
         large = np.flatnonzero(held >= _SMALLEST_SITE_WITH_HOLDER)
         for site in large[np.argsort(-held[large])][:_SITES_WITH_HOLDERS].tolist():
             if holder := leaks.holder_of(image, scan, site):

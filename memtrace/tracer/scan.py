@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memtrace.analysis.events import Family
-from memtrace.analysis.graph import PointerGraph, candidates
+from memtrace.analysis.graph import PointerGraph, candidates, zones_of
 from memtrace.analysis.ledger import Ledger
 from memtrace.analysis.reachability import (
     PINNED,
@@ -26,6 +26,7 @@ from memtrace.capture.image import Image
 from memtrace.process import procfs
 from memtrace.process.keeper.messages import ThreadState
 from memtrace.process.mappings import Mapping, read_mappings
+from memtrace.process.memory import Words
 from memtrace.tracer import glibc, roots
 from memtrace.tracer.sites import is_pinned
 from memtrace.tracer.slack import with_slack
@@ -76,10 +77,15 @@ class Scanner:
 
     def search(self, meanwhile: Callable[[int], None] | None = None) -> Iterator[Candidates]:
         """`meanwhile` is called often, with the number of bytes just read."""
-        writable = [mapping for mapping in self._mappings if mapping.path != "[vsyscall]"]
-        lowest, span = writable[0].start, writable[-1].end - writable[0].start
+        zones = zones_of(mapping[:2] for mapping in self._mappings)
+        made_code = as_ranges(
+            each[:2] for each in self._mappings if "x" in each.permissions and not each.inode
+        )
         for address, words in self._image.memory.data(self._to_read):
-            yield candidates(address, words, lowest, span)
+            if len(made_code) and _lie_in(np.array([address], np.uint64), made_code)[0]:
+                yield _unaligned_candidates(address, words, zones)
+            else:
+                yield candidates(address, words, zones)
             if meanwhile:
                 meanwhile(words.nbytes)
 
@@ -170,6 +176,13 @@ class Scanner:
         pooled = are_among(blocks, self._ledger.layers[Family.POOL].live_blocks())
         mapped = _lie_in(starts, as_ranges(mapping[:2] for mapping in self._mappings))
         return blocks[~pooled | _lie_in(starts, outer) | (mapped & ~_lie_in(starts, freed))]
+
+
+def _unaligned_candidates(address: int, words: Words, zones: NDArray[np.uint8]) -> Candidates:
+    """Code that a JIT has made holds pointers as operands, at any byte."""
+    shifted = (np.roll(words.view(np.uint8), -shift).view(np.uint64) for shift in range(8))
+    found = np.concatenate([candidates(address, each, zones) for each in shifted])
+    return found.take(np.argsort(found[:, 0]), axis=0)
 
 
 def _lie_in(addresses: NDArray[np.uint64], ranges: Ranges) -> NDArray[np.bool_]:

@@ -82,7 +82,7 @@ class Traced:
             blocks = self.ledger.live_blocks()
             own = blocks[blocks["time"] > self.inherited_until]
             totals["live_count"] = np.bincount(own["site"], minlength=count)
-            totals["live_bytes"] = bytes_by_site(own, count)
+            totals["live_bytes"] = np.bincount(own["site"], own["size"], count)
         return totals
 
     def first_to_report(self, blocks: Blocks) -> NDArray[np.bool_]:
@@ -96,7 +96,3 @@ class Traced:
 
 def add_totals(totals: NDArray[np.void], more: NDArray[np.void]) -> None:
     totals[: len(more)].view(np.int64)[:] += more.view(np.int64)
-
-
-def bytes_by_site(blocks: Blocks, site_count: int) -> NDArray[np.int64]:
-    return np.bincount(blocks["site"], blocks["size"], site_count).astype(np.int64)

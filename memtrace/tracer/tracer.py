@@ -38,6 +38,7 @@ class Tracer:
         self.debugger = debugger = Debugger(keeper, output) if settings.gdb else None
         self.on_fault: Callable[[Finding], None] = debugger.note if debugger else output.announce
         self.descriptors = DescriptorChecker(self) if settings.fds else None
+        self.lent_memory: int | None = None  # for the next `adopt`; see Memory
         self._follower = Follower(self)
         self._pace = pace.Pace(source, output.say)
         self._files = ElfFiles()
@@ -114,6 +115,7 @@ class Tracer:
                 return
             # Where a hold can run out, the loader may go on before the allocator is probed.
             whole = origin == "exec" and self.keeper.holds_for_ever
+            whole |= self.source.takes_earlier_blocks
             traced = Traced(image, self.source, whole, parent if copy else None)
             self.source.begin(image)
         except UntraceableError:
@@ -122,6 +124,7 @@ class Tracer:
         traced.named = named
         traced.leaks_count = named or selection.leaks_count(image, self.settings)
         self.traced[pid] = traced
+        self._pace.note_process()
         if self.descriptors:
             self.descriptors.begin(traced)
         misses_calls_in_flight = (
@@ -187,9 +190,9 @@ class Tracer:
 
     def _open_image(self, pid: int, origin: Origin, parent: Traced | None) -> Image:
         try:
-            return Image(
-                pid, origin, self._files, self.results.stacks, parent.image if parent else None
-            )
+            parent_image = parent.image if parent else None
+            stacks = self.results.stacks
+            return Image(pid, origin, self._files, stacks, parent_image, self.lent_memory)
         except PermissionError:
             raise UntraceableError("reading its memory takes CAP_SYS_PTRACE") from None
         except (FileNotFoundError, ProcessLookupError):

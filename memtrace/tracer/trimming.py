@@ -11,13 +11,17 @@ _PIECE = np.uint64(64 * 1024)  # skipping less would cost more than reading it
 def trimmed(mappings: list[Mapping], dead: Ranges, blocks: Blocks) -> list[Mapping]:
     """`dead` is whole pages whose words count only where they lie in a live block."""
     dead = merged(dead)
-    live = merged(extents(blocks) // _PIECE * _PIECE + np.array([0, _PIECE], np.uint64))
+    # Of the blocks that start in one piece, the last reaches furthest.
+    starts = blocks["address"] // _PIECE
+    last = np.flatnonzero(np.append(starts[:-1] != starts[1:], True)[: len(blocks)])
+    live = merged(extents(blocks[last]) // _PIECE * _PIECE + np.array([0, _PIECE], np.uint64))
     places = as_ranges(mapping[:2] for mapping in mappings)
-    edges = np.unique(np.concatenate([dead, live, places]))
+    edges = np.sort(np.concatenate([dead, live, places]), axis=None)  # np.unique imports much
     in_dead, in_live, in_place = (
         np.searchsorted(ranges.ravel(), edges[:-1], "right") for ranges in (dead, live, places)
     )
     wanted = (in_place % 2 == 1) & ((in_dead % 2 == 0) | (in_live % 2 == 1))
+    wanted &= edges[:-1] < edges[1:]
     pieces: list[Mapping] = []
     for index in np.flatnonzero(wanted).tolist():
         mapping = mappings[in_place[index] // 2]

@@ -59,7 +59,7 @@ def test_damaged_files(name, tmp_path, monkeypatch):
     path = {
         "program": build("binary/names.cpp"),
         "no index": build("binary/frames.c", "-Wl,--no-eh-frame-hdr"),
-        "allocator": "/usr/lib/x86_64-linux-gnu/libmimalloc.so.2",
+        "allocator": "/usr/lib/x86_64-linux-gnu/libmimalloc.so",
     }[name]
     sound, generator = ElfFile.open(path), random.Random(name)
     original, text = sound.bytes_at(0, 1 << 30), sound.section(".text")

@@ -28,7 +28,7 @@ def library(name):
         ("../x86_64-linux-musl/libc.so", "musl", "aligned_alloc"),
         ("libjemalloc.so.2", "jemalloc", "mallocx sdallocx _Znam _ZdlPvm"),
         ("libtcmalloc_minimal.so.4", "tcmalloc", "tc_newarray tc_delete_sized"),
-        ("libmimalloc.so.2", "mimalloc", "mi_heap_strdup mi_heap_zalloc_aligned mi_free_size"),
+        ("libmimalloc.so", "mimalloc", "mi_heap_strdup mi_heap_zalloc_aligned mi_free_size"),
     ],
 )
 def test_known_allocators(file, name, entry_points):

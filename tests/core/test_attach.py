@@ -4,7 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import WORKLOADS, build, functions, run, spawn, start, trace, wait_until
+from harness import WORKLOADS, build, build_text, functions, run, spawn, start, trace, wait_until
 
 from memtrace.process import procfs
 
@@ -189,3 +189,24 @@ def test_the_service_has_one_leak():
     (leak,) = run("attach", service.pid, "--duration", 1).findings()
     first = leak["stacks"]["allocated"][0]
     assert "malloc(2048)" in Path(first["file"]).read_text().splitlines()[first["line"] - 1]
+
+
+def test_a_second_mapping_of_the_programs_code_does_not_claim_its_neighbours():
+    source = """
+        #include <fcntl.h>
+        #include <stdio.h>
+        #include <stdlib.h>
+        #include <sys/mman.h>
+        char large[64 << 20];
+        int main(void) {
+            void *volatile earlier = malloc(1 << 20);
+            mmap(0, 1 << 16, PROT_READ | PROT_EXEC, MAP_PRIVATE, open("/proc/self/exe", O_RDONLY), 4096);
+            puts("ready");
+            fflush(stdout);
+            getchar();
+            free(earlier);
+        }"""
+    target = start(build_text(source))
+    tracer = trace("attach", target.pid)
+    target.finish()
+    assert tracer.wait().kinds == []

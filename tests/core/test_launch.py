@@ -125,7 +125,7 @@ def test_the_program_runs_as_the_ordinary_user(how, folder):
 
 
 def test_leaks_of_system_children_are_only_counted():
-    command = ["sh", "-c", f"{need('as')} -o /dev/null /dev/null; {puppet()} leak; true"]
+    command = ["sh", "-c", f"{need('gcc')} -E -x c -o /dev/null /dev/null; {puppet()} leak; true"]
     result = run(*PROBES, "--", *command)
     assert [found["program"] for found in result.findings()] == [str(puppet())]
     assert result.report["summary"]["system_leaks"] > 0
@@ -197,6 +197,7 @@ def test_a_stack_passes_a_frame_larger_than_the_copy():
         "void **own = sbrk(4096); own[9] = malloc(48); free(malloc(1 << 16));",
         "void **page = mmap(0, 4096, 3, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); *page = malloc(48); mprotect(page, 4096, 0);",
         "void **page = mmap(0, 4096, 3, MAP_SHARED | MAP_ANONYMOUS, -1, 0); *page = malloc(48); if (fork()) wait(0);",
+        "char *code = mmap(0, 4096, 7, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); *(void **)(code + 3) = malloc(48);",
         "atexit(quit);",
     ],
 )

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memtrace.analysis.graph import candidates
+from memtrace.analysis.graph import candidates, zones_of
 from memtrace.analysis.reachability import Reachability, as_ranges, merged, pointer_graph
 from memtrace.analysis.table import BLOCK
 
@@ -36,7 +36,8 @@ def test_verdicts_agree_with_a_plain_search(heap, roots):
     blocks["address"], blocks["size"] = BASE + SPACING * np.arange(COUNT), 8 * WORDS
     memory = [heap.get(index) for index in range(COUNT * (WORDS + 1))] + roots
     graph = pointer_graph(blocks, as_ranges([(BASE, BASE + COUNT * SPACING)]))
-    graph.link(candidates(BASE, np.array([word(each) for each in memory], np.uint64), 1, 1 << 40))
+    words = np.array([word(each) for each in memory], np.uint64)
+    graph.link(candidates(BASE, words, zones_of([(1, 1 << 40)])))
     reach = Reachability(blocks, *graph.mark())
 
     edges = [{each[0] for each in memory[n * (WORDS + 1) :][:WORDS] if each} for n in range(COUNT)]

@@ -133,6 +133,6 @@ def test_a_killed_memtraces_gate_is_used_again(mode):
 def test_an_allocator_that_is_loaded_later_is_a_gap(mode):
     target = start(build("gate/small_target.c"))
     tracer = trace(*mode, target.pid)
-    target.ask("load libmimalloc.so.2", "done")
+    target.ask("load libmimalloc.so", "done")
     (gap,) = tracer.stop().report["gaps"]
     assert "mimalloc" in gap

@@ -148,3 +148,11 @@ def test_a_thread_or_child_whose_parent_is_killed_in_mid_call_is_not_left_stoppe
     result = harness.run(*mode, "--", harness.build("systems/exit_while_forking.c"), 60)
     assert (result.stdout, result.kinds) == ("done\n", [])
     assert result.status == (0 if result.report["complete"] else 24)
+
+
+@pytest.mark.ebpf
+def test_many_children_on_perf_events_get_one_hint():
+    command = harness.build("systems/scale.c"), "children", 6
+    result = harness.run("--no-guard", "--", *command, env={"MEMTRACE_UPROBES": "perf"})
+    assert result.stderr.count("--guard has no such cost") == 1
+    assert result.kinds == ["leak"]

@@ -71,7 +71,7 @@ def attach_to_guard(
     _refuse_what_needs_probes(settings)
     keeper = Keeper(settings.max_pause)
     from memtrace.capture.guard.paired import PairedSource
-    from memtrace.tracer.guarding.tracers import PairedTracer
+    from memtrace.tracer.tracer import Tracer
 
-    tracer = PairedTracer(PairedSource(), keeper, output, settings)
+    tracer = Tracer(PairedSource(), keeper, output, settings)
     return attach.attach(keeper, pids, duration, lambda: tracer)

@@ -10,7 +10,6 @@ from memtrace.capture.guard.link import Link
 from memtrace.capture.guard.protocol import EXIT_REGISTERS
 from memtrace.capture.guard.source import GuardSource
 from memtrace.capture.guard.switchboard import Greeting
-from memtrace.capture.image import Origin
 from memtrace.capture.ring.reader import Note
 from memtrace.capture.source import UntraceableError
 from memtrace.process import procfs
@@ -146,17 +145,3 @@ class TracerWithoutStops(Tracer):
 
 def _live_threads(pid: int) -> list[int]:
     return [thread for thread in procfs.threads(pid) if "VmSize" in procfs.status(thread)]
-
-
-class PairedTracer(Tracer):
-    def adopt(
-        self,
-        pid: int,
-        origin: Origin,
-        named: bool,
-        parent: Traced | None = None,
-        copy: bool = False,
-    ) -> None:
-        super().adopt(pid, origin, named, parent)
-        if traced := self.traced.get(pid):
-            traced.start_afresh(whole=True)  # the guard knows every block
