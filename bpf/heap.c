@@ -92,9 +92,11 @@ INLINE int on_entry(struct pt_regs *registers, union probe probe, struct slot *s
         return 0;
     if (outer && outer->caller.sp == caller.sp && ((union probe){outer->probe}).throws)
         thread->depth--; /* it threw, or it jumped here */
-    bpf_probe_read_user(&caller.ip, sizeof caller.ip, (void *)registers->sp);
+    /* Reads are dear, and a return probe is told the return address. */
+    if (pointer || probe.throws || layer(probe))
+        bpf_probe_read_user(&caller.ip, sizeof caller.ip, (void *)registers->sp);
     thread->walker.stack.frame = caller;
-    thread->walker.stack.hijacked = outer ? outer->caller : (struct frame){};
+    thread->walker.stack.hijacked = outer && outer->caller.ip ? outer->caller : (struct frame){};
 
     event->size = requested_size(probe, arguments);
     if (probe.awaits_return) {
@@ -140,8 +142,10 @@ INLINE int on_return(struct pt_regs *registers, union probe here, struct thread 
     struct call *outer = innermost_call(thread);
     if (outer && layer(probe) == layer((union probe){outer->probe}))
         outer->inner_block = block;
+    if (!call->caller.ip)
+        call->caller.ip = registers->ip;
     thread->walker.stack.frame = call->caller;
-    thread->walker.stack.hijacked = outer ? outer->caller : (struct frame){};
+    thread->walker.stack.hijacked = outer && outer->caller.ip ? outer->caller : (struct frame){};
     thread->walker.stack.head.function = probe.function;
 
     int failed_resize = call->old_block && !block && call->size;

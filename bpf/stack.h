@@ -4,7 +4,7 @@
 
 #include "shared.h"
 
-enum { WINDOW_BYTES = 512, COPIED_PAGES = 8 };
+enum { WINDOW_BYTES = 1024, COPIED_PAGES = 8 };
 
 /* The stack is read in aligned windows, which cannot cross into an unmapped page. */
 struct walk_memory {

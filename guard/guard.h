@@ -9,6 +9,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 /* A pointer that is left in a register could hide a leak. */
+#define COUNT(array) (sizeof array / sizeof *array)
 #define ENTRY_POINT EXPORT __attribute__((zero_call_used_regs("all-gpr")))
 /* Inlined across files at link time. */
 #define FAST inline __attribute__((always_inline))
@@ -282,6 +283,7 @@ void notice_unloading(const struct caller *caller);
 
 /* rivals.c */
 void rivals_start(void);
+void redirect_symbols(const char *landmark, void *(*replacement)(const char *name));
 bool must_stand_aside(void);
 bool has_private_operators(u64 address);
 bool is_defined_by_program(const char *name);

@@ -1,5 +1,6 @@
 /* C++'s operators new and delete, under their mangled names. */
 #include <link.h>
+#include <string.h>
 
 #include "guard.h"
 
@@ -50,15 +51,38 @@ HOT bool are_ours(void) {
     return operators == OURS;
 }
 
+/* Symbols of the runtime that now lead to the guard, with what they led to before. */
+static struct {
+    const char *name;
+    void *function;
+} originals[32];
+static u64 original_count;
+
+/* The runtime's forms call each other and free, so one that is reached directly looks mismatched.
+ */
+static void *take_over_operator(const char *name) {
+    static const char prefixes[][5] = {"_Znw", "_Zna", "_Zdl", "_Zda"};
+    for (u64 index = 0; index < COUNT(prefixes) && original_count < COUNT(originals); index++)
+        if (!strncmp(name, prefixes[index], 4)) {
+            originals[original_count].name = name;
+            originals[original_count++].function = dlsym(RTLD_NEXT, name);
+            return dlsym(RTLD_DEFAULT, name);
+        }
+    return NULL;
+}
+
 /* dlsym discards the message of dlerror, which the program's first `new` might be for. */
 __attribute__((constructor)) static void decide_early(void) {
     extern void get_new_handler(void) __asm__(NEW_HANDLER_SYMBOL) __attribute__((weak));
-    if (get_new_handler)
-        are_ours();
+    if (get_new_handler && are_ours())
+        redirect_symbols(NEW_HANDLER_SYMBOL, take_over_operator);
 }
 
 /* A C program may have loaded the C++ runtime privately, with a plug-in. */
 static void *runtime_function(const char *name, const struct caller *caller) {
+    for (u64 index = 0; index < original_count; index++)
+        if (!strcmp(name, originals[index].name))
+            return originals[index].function;
     void *function = dlsym(RTLD_NEXT, name);
     struct dl_find_object plugin;
     if (function || _dl_find_object((void *)caller->ip, &plugin))

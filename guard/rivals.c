@@ -7,8 +7,6 @@
 
 #include "guard.h"
 
-#define COUNT(array) (sizeof array / sizeof *array)
-
 static const char *const allocators[] = {"libjemalloc", "libtcmalloc", "libmimalloc", NULL};
 static const char *const sanitizers[] = {"libasan", "libtsan", "liblsan", "libclang_rt.", NULL};
 static const char *const own_interfaces[] = {"allocx",    "tc_malloc", "tc_free", "tc_new",
@@ -118,32 +116,37 @@ static int protection_at(const struct dl_find_object *module, u64 address) {
 }
 
 /* RTLD_DEEPBIND, and dlsym on libc as in Python's ctypes, look past a preloaded library. glibc's
- * free would then be given the guard's blocks, so make libc's symbols lead to the guard as well. */
-static void redirect_libc_symbols(void) {
-    struct dl_find_object libc;
-    if (_dl_find_object(dlsym(RTLD_NEXT, "gnu_get_libc_version"), &libc))
+ * free would then be given the guard's blocks, so make the library's symbols lead to the guard. */
+void redirect_symbols(const char *landmark, void *(*replacement)(const char *name)) {
+    struct dl_find_object library;
+    if (_dl_find_object(dlsym(RTLD_NEXT, landmark), &library))
         return;
-    const struct link_map *module = libc.dlfo_link_map;
+    const struct link_map *module = library.dlfo_link_map;
     Elf64_Sym *symbols = (Elf64_Sym *)dynamic_entry(module, DT_SYMTAB);
     const char *names = (const char *)dynamic_entry(module, DT_STRTAB); /* follows the symbols */
     u64 start = (u64)symbols & -(u64)PAGE, bytes = (u64)names - start;
-    int protection = protection_at(&libc, (u64)symbols);
+    int protection = protection_at(&library, (u64)symbols);
     if ((u64)names < start || system_call(__NR_mprotect, start, bytes, protection | PROT_WRITE, 0))
         return;
     for (Elf64_Sym *symbol = symbols; (const char *)(symbol + 1) <= names; symbol++) {
-        const char *name = names + symbol->st_name;
-        for (u64 index = 0; symbol->st_shndx && index < COUNT(replaced_in_libc); index++)
-            if (*name == *replaced_in_libc[index].name &&
-                !strcmp(name, replaced_in_libc[index].name))
-                symbol->st_value = (u64)replaced_in_libc[index].ours - module->l_addr;
+        void *ours = symbol->st_shndx ? replacement(names + symbol->st_name) : NULL;
+        if (ours)
+            symbol->st_value = (u64)ours - module->l_addr;
     }
     system_call(__NR_mprotect, start, bytes, protection, 0);
+}
+
+static void *replacement_in_libc(const char *name) {
+    for (u64 index = 0; index < COUNT(replaced_in_libc); index++)
+        if (*name == *replaced_in_libc[index].name && !strcmp(name, replaced_in_libc[index].name))
+            return replaced_in_libc[index].ours;
+    return NULL;
 }
 
 void rivals_start(void) {
     guard.has_own_malloc = is_defined_by_program("malloc");
     if (!passes_on() && !guard.has_own_malloc)
-        return redirect_libc_symbols();
+        return redirect_symbols("gnu_get_libc_version", replacement_in_libc);
     if (!guard.traced)
         say("the program uses an allocator of its own, whose blocks are not checked");
     link_note(NOTE_REMARK, REMARK_OWN_MALLOC, 0, NULL, 0, false);
