@@ -53,7 +53,11 @@ def against_a_tenth(name: str, what: str, count: int, mode: str) -> Iterator[Row
         harness.lacking(f"{1.2 * count:,.0f} MB of free memory")
     tenth, whole = traced(mode, what, count // 10), traced(mode, what, count)
     work = f"{count:,} {name}, {'guard' if mode == '--guard' else 'probes'}"
-    yield Row(f"{work}: time", whole.seconds, "s", ("a tenth", tenth.seconds), LINEAR)
+    if what == "megabytes":  # the rest is the program's own page faults, which a VM makes erratic
+        peer = "a tenth", tenth.seconds_after_exit
+        yield Row(f"{work}: time after main", whole.seconds_after_exit, "s", peer, LINEAR)
+    else:
+        yield Row(f"{work}: time", whole.seconds, "s", ("a tenth", tenth.seconds), LINEAR)
     yield Row(f"{work}: memory", whole.megabytes, "MB", ("a tenth", tenth.megabytes), LINEAR)
 
 
@@ -66,7 +70,8 @@ def exit_scan(name: str, what: str, count: int) -> Iterator[Row]:
             "memtrace": lambda: traced("--guard", what, count).seconds_after_exit,
             "Valgrind": lambda: cost(harness.Child(*valgrind, what, count), 0).seconds_after_exit,
             "LSan": lambda: cost(harness.Child(sanitized, what, count), 23).seconds_after_exit,
-        }
+        },
+        repeats=5,
     )
     row = partial(Row, f"exit scan, {count:,} {name}", after["memtrace"], "s", speedup=True)
     yield row(("Valgrind", after["Valgrind"]), at_least=2)
