@@ -231,7 +231,8 @@ def test_jvm(mode, files, folder):
     result = run("run", *mode, "--no-heap", "--", need("java"), "-cp", jar, "Forgetful", *files)
 
     stack = only_leak(result, files[1])
-    assert any((frame["module"] or "").endswith("libjava.so") for frame in stack[:4])
+    callers = (frame["module"] for frame in stack if "libc.so" not in frame["module"])
+    assert next(callers).endswith("libjava.so")
     assert any((frame["module"] or "").endswith("libjvm.so") for frame in stack)
 
 
