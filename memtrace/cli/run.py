@@ -4,6 +4,7 @@ from memtrace.cli.fd_options import fd_options
 from memtrace.cli.guard_options import GuardChoice, guard_options
 from memtrace.cli.options import LAUNCHING, prepare_command, settings_options, user_option
 from memtrace.cli.output import output_options
+from memtrace.process.keeper.spawn import NoPtraceError
 from memtrace.tracer.output import Output
 from memtrace.tracer.settings import Settings
 
@@ -32,7 +33,7 @@ def command(
 
         try:
             return run_with_probes(program, settings, output)
-        except NoProbesError as error:
+        except (NoProbesError, NoPtraceError) as error:
             if guard.wanted is False:
                 raise
             output.say(f"using the guard library: {str(error).partition(';')[0]}")

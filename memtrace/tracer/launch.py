@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
 
 from memtrace.process.keeper.client import Keeper
-from memtrace.process.keeper.spawn import Command, Spawned
+from memtrace.process.keeper.spawn import Command, NoPtraceError, Spawned
 from memtrace.tracer import signals
 
 if TYPE_CHECKING:
@@ -85,10 +85,13 @@ def closing_on_failure(keeper: Keeper) -> Iterator[Callable[[Tracer], Tracer]]:
         return tracer
 
     # Each traced process takes descriptors. The keeper exists, so the program keeps its own limit.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limits = _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         yield watch
+    except NoPtraceError:  # the guard may start the program after all
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        raise
     finally:
         for tracer in tracers:
             tracer.abandon()

@@ -238,3 +238,10 @@ def test_still_reachable_leaves_out_the_runtimes_own_blocks():
     result = run(*PROBES, "--fail-on", "still-reachable", "--", program)
     assert (result.status, result.kinds) == (23, ["still-reachable"] * 2)
     assert 5 in [found["bytes"] for found in result.findings()]
+
+
+def test_where_only_ptrace_is_forbidden_the_guard_takes_over():
+    sandbox = [build("guard/sandbox.c"), "ptrace"]
+    result = run("--", puppet(), "leak", under=sandbox)
+    assert (result.report["source"], result.kinds) == ("guard", ["leak"])
+    assert run(*PROBES, "--", puppet(), "leak", under=sandbox).status == 125

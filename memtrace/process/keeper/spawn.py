@@ -18,6 +18,10 @@ _PR_SET_PTRACER = 0x59616D61
 _SERVE_EVERY = 0.05
 
 
+class NoPtraceError(MemtraceError):
+    """The program has not been started."""
+
+
 class Command(NamedTuple):
     arguments: list[str]
     environment: dict[bytes, bytes]
@@ -47,8 +51,8 @@ def spawn(command: Command, serve: Callable[[], None]) -> Spawned:
         traced = False
         if command.needs_ptrace:
             os.close(go)  # the child then exits
-            raise MemtraceError(
-                "ptrace is not permitted here (CAP_SYS_PTRACE, or a sandbox); use --guard"
+            raise NoPtraceError(
+                "ptrace is not permitted here; it takes CAP_SYS_PTRACE, or use --guard"
             ) from None
     os.write(go, b"!")
     while not select.select([failure], [], [], _SERVE_EVERY)[0]:
