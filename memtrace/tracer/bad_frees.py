@@ -4,7 +4,7 @@ from memtrace.analysis.faults import Fault
 from memtrace.capture.image import Image
 from memtrace.process import procfs
 from memtrace.process.mappings import Mapping, read_mappings
-from memtrace.tracer.roots import is_on_a_stack
+from memtrace.tracer.scanning.roots import is_on_a_stack
 from memtrace.tracer.sites import variable_at
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from memtrace.process import procfs
 from memtrace.tracer import progress
-from memtrace.tracer.scan import Scanner
+from memtrace.tracer.scanning.scan import Scanner
 
 if TYPE_CHECKING:
     from memtrace.process.keeper.messages import Exiting

@@ -11,9 +11,10 @@ from memtrace.analysis.table import SITE_TOTALS
 from memtrace.analysis.timeline import History
 from memtrace.capture.stacks import StackTable
 from memtrace.report.model import Process, Summary
-from memtrace.tracer import coverage, leaks
+from memtrace.tracer import coverage
 from memtrace.tracer.drafts import Draft, HolderDraft, draft_of_fault
-from memtrace.tracer.scan import Scan
+from memtrace.tracer.scanning import leaks
+from memtrace.tracer.scanning.scan import Scan
 from memtrace.tracer.traced import Traced, add_totals
 
 _SITES_WITH_HOLDERS = 10

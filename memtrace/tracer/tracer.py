@@ -13,14 +13,14 @@ from memtrace.report.model import Finding, Report
 from memtrace.tracer import coverage, endings, pace, selection
 from memtrace.tracer.assemble import MOST_SITES_SAVED, SITES_ON_SCREEN, assemble
 from memtrace.tracer.debugger import Debugger
-from memtrace.tracer.descriptors import DescriptorChecker
+from memtrace.tracer.descriptors.checker import DescriptorChecker
 from memtrace.tracer.drafts import draft_of_fault
 from memtrace.tracer.follower import ENDED_UNSEEN, Follower
 from memtrace.tracer.naming import Namer
 from memtrace.tracer.output import Output
-from memtrace.tracer.pauses import RunningScanner
 from memtrace.tracer.results import Results
-from memtrace.tracer.scan import Scan
+from memtrace.tracer.scanning.pauses import RunningScanner
+from memtrace.tracer.scanning.scan import Scan
 from memtrace.tracer.settings import Settings
 from memtrace.tracer.traced import Traced
 

@@ -16,7 +16,7 @@ from memtrace.tracer.sampling.pace import Pace
 from memtrace.tracer.sampling.plan import Plan
 from memtrace.tracer.sampling.subject import HOUR, Holding, Subject
 from memtrace.tracer.sampling.tally import MOST_SITES, Tally
-from memtrace.tracer.scan import Scan
+from memtrace.tracer.scanning.scan import Scan
 from memtrace.tracer.settings import Settings
 from memtrace.tracer.traced import Traced
 from memtrace.tracer.tracer import Tracer

@@ -12,9 +12,9 @@ from memtrace.analysis.reachability import Blocks, are_among
 from memtrace.process import procfs
 from memtrace.report.model import Verdict
 from memtrace.tracer.drafts import Draft, blank_finding
-from memtrace.tracer.leaks import leak_drafts
 from memtrace.tracer.sampling.plan import Plan
-from memtrace.tracer.scan import Scan
+from memtrace.tracer.scanning.leaks import leak_drafts
+from memtrace.tracer.scanning.scan import Scan
 from memtrace.tracer.traced import Traced
 
 HOUR = 3600

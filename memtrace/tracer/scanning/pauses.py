@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from memtrace.capture.source import Source
 from memtrace.process.keeper.client import Keeper
-from memtrace.tracer.scan import Scan, Scanner
+from memtrace.tracer.scanning.scan import Scan, Scanner
 from memtrace.tracer.traced import Traced
 
 _ATTEMPTS = 3

@@ -11,7 +11,7 @@ from memtrace.capture.image import Image
 from memtrace.capture.stacks import Location
 from memtrace.report.model import Holder, Kind
 from memtrace.tracer.drafts import Draft, HolderDraft, blank_finding
-from memtrace.tracer.scan import Scan
+from memtrace.tracer.scanning.scan import Scan
 from memtrace.tracer.sites import from_allocators_caller, is_runtime, opens_a_stream, variable_at
 
 Indices = NDArray[np.intp]

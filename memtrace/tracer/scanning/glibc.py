@@ -8,7 +8,7 @@ import numpy as np
 from memtrace.capture.image import Image
 from memtrace.process.mappings import Mapping
 from memtrace.process.x86_64 import PAGE
-from memtrace.tracer.roots import places_of
+from memtrace.tracer.scanning.roots import places_of
 
 _HEAP_ALIGNMENT = 64 << 20
 _ARENA_BYTES = 2144  # of struct malloc_state, through the end of its bins

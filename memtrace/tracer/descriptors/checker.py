@@ -15,8 +15,8 @@ from memtrace.process import descriptors, procfs
 from memtrace.report import frames
 from memtrace.report.model import Descriptor
 from memtrace.report.wording import counted, duration
-from memtrace.tracer.descriptors_runtime import is_runtimes_by_path, is_runtimes_by_stack
-from memtrace.tracer.descriptors_watch import DescriptorWatch, Rise
+from memtrace.tracer.descriptors.runtime import is_runtimes_by_path, is_runtimes_by_stack
+from memtrace.tracer.descriptors.watch import DescriptorWatch, Rise
 from memtrace.tracer.drafts import Draft, blank_finding, seconds_since
 from memtrace.tracer.traced import Traced
 

@@ -27,10 +27,10 @@ from memtrace.process import procfs
 from memtrace.process.keeper.messages import ThreadState
 from memtrace.process.mappings import Mapping, read_mappings
 from memtrace.process.memory import Words
-from memtrace.tracer import glibc, roots
+from memtrace.tracer.scanning import glibc, roots
+from memtrace.tracer.scanning.slack import with_slack
+from memtrace.tracer.scanning.trimming import trimmed
 from memtrace.tracer.sites import is_pinned
-from memtrace.tracer.slack import with_slack
-from memtrace.tracer.trimming import trimmed
 
 Candidates = NDArray[np.uint64]
 

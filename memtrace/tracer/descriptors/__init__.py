@@ -1,0 +1,1 @@
+"""`--fds`: which descriptors a process has left open, and who opened them."""

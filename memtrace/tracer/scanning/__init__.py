@@ -1,0 +1,1 @@
+"""The leak scan: roots, the search of memory, and the findings that follow."""
