@@ -17,7 +17,7 @@ __all__ = ["ElfFile", "Section", "Segment", "Symbol", "per_file"]
 
 MAGIC = b"\x7fELF"
 PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_GNU_EH_FRAME = 1, 2, 3, 4, 0x6474E550
-PF_X, PF_W = 1, 2
+PF_X = 1
 SHF_COMPRESSED = 0x800
 LARGEST_TABLE = 1 << 30
 
