@@ -47,6 +47,9 @@ class Walks:
         return self._functions[name]
 
     def read(self, ids_of: Callable[[int], StackIds | None]) -> None:
+        # One call may write many events, which can fall into more than one batch.
+        if len(self._finished) > 2 * _MOST_RECENT_WALKS:
+            self._finished = dict(list(self._finished.items())[-_MOST_RECENT_WALKS:])
         if len(self._recent) > _MOST_RECENT_WALKS:
             self._recent.clear()
         for record in self._program.stacks.records():
@@ -77,7 +80,7 @@ class Walks:
     def translate(self, ids: StackIds, events: Events) -> None:
         distinct, places = np.unique(events["stack"], return_inverse=True)
         sites = [
-            self._finished.pop(each, NO_SITE) if each & 1 else ids.site(each)
+            self._finished.get(each, NO_SITE) if each & 1 else ids.site(each)
             for each in distinct.tolist()
         ]
         events["stack"] = np.array(sites, np.uint64)[places]
