@@ -177,7 +177,10 @@ INLINE void on_loader(struct slot *slot, struct event *event) {
 int on_probe(struct pt_regs *registers) {
     union probe probe = {bpf_get_attach_cookie(registers)};
     struct slot *slot = element(MAP(SLOTS), probe.slot);
-    if (!slot || !(slot->flags & SLOT_ENABLED) || slot->generation != probe.generation)
+    if (!slot || !(slot->flags & SLOT_ENABLED))
+        return 0;
+    /* A return counts through whichever probe tells of it first. */
+    if (probe.place == AT_ENTRY && slot->generation != probe.generation)
         return 0;
     struct event event = {.detail = probe.slot};
     if (probe.role == ROLE_LOADER) {

@@ -47,8 +47,9 @@ class Source(ABC):
     def unshare(self, pid: int) -> None:  # noqa: B027
         """That child has called exec or has exited."""
 
-    def move_anchor(self, image: Image) -> None:  # noqa: B027
-        """The thread that Keeper.choose_anchor gave is exiting."""
+    def move_anchor(self, image: Image) -> bool:
+        """The thread that Keeper.choose_anchor gave is exiting. False if calls went unseen."""
+        return True
 
     def before_scan(self, image: Image) -> None:  # noqa: B027
         """The process is stopped, and its events have been drained."""

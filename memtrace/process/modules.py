@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 from memtrace.binary.elf import PF_X, ElfFile
 from memtrace.binary.paths import Root, open_below, reopen_regular
 from memtrace.process.mappings import Mapping, read_mapped_paths
+from memtrace.process.x86_64 import PAGE
 
-_PAGE = 4096
 _DELETED = " (deleted)"
 _NO_FILES = ("/dev/", "/anon_hugepage", "[")
 _OUR_OWN = "/memfd:memtrace-"  # the gate is no part of the program
@@ -173,13 +173,13 @@ def _locate(elf: ElfFile, code: Mapping, starts: set[tuple[int, int]]) -> Module
     if elf.is_elf and not elf.is_x86_64:
         return Module(elf, code.start, code.start, code.end)
     for load in elf.loads:
-        first = load.offset & -_PAGE
+        first = load.offset & -PAGE
         if load.flags & PF_X and first <= code.offset < load.offset + load.file_size:
             bias = code.start - code.offset + load.offset - load.address
-            start = min(segment.address for segment in elf.loads) & -_PAGE
+            start = min(segment.address for segment in elf.loads) & -PAGE
             end = max(segment.address + segment.memory_size for segment in elf.loads)
             # V8 maps a part of its code a second time, among memory that is not the file's.
             if (bias + start, code.inode) not in starts:
                 return Module(elf, bias, code.start, code.end)
-            return Module(elf, bias, bias + start, bias + (end + _PAGE - 1 & -_PAGE))
+            return Module(elf, bias, bias + start, bias + (end + PAGE - 1 & -PAGE))
     return None

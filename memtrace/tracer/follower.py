@@ -6,6 +6,7 @@ import os
 import signal
 from typing import TYPE_CHECKING
 
+from memtrace.analysis.events import loss_event
 from memtrace.capture.source import UntraceableError
 from memtrace.process import procfs
 from memtrace.process.keeper.messages import (
@@ -44,7 +45,9 @@ class Follower:
             case Waiting() if traced:
                 self._on_waiting(traced)
             case AnchorExiting() if traced:
-                self._tracer.source.move_anchor(traced.image)
+                if not self._tracer.source.move_anchor(traced.image):
+                    self._tracer.settle(traced)
+                    self._tracer.apply(traced, loss_event(1))
             case Exiting() if traced:
                 endings.at_exit(self._tracer, traced, notice)
             case Gone():
@@ -84,7 +87,7 @@ class Follower:
             traced.first_session = parent.first_session
             if not notice.hold.in_force:
                 traced.start_afresh(whole=False)
-                traced.image.gaps.append(_STARTED_UNSEEN)
+                self._note_late_start(traced)
 
     def _on_exec(self, notice: Executed, before: Traced | None) -> None:
         tracer, pid, held = self._tracer, notice.pid, notice.hold.in_force
@@ -109,7 +112,12 @@ class Follower:
         if first:
             self.launched = None
         if (traced := tracer.traced.get(pid)) and not notice.hold.in_force:
-            traced.image.gaps.append(_STARTED_UNSEEN)
+            self._note_late_start(traced)
+
+    def _note_late_start(self, traced: Traced) -> None:
+        if traced.image.origin != "attach":  # the hold ran out while the probes were being set
+            self._tracer.settle(traced)
+        traced.image.gaps.append(_STARTED_UNSEEN)
 
     def _on_waiting(self, traced: Traced) -> None:
         tracer, image = self._tracer, traced.image

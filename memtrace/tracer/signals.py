@@ -4,13 +4,14 @@ import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from memtrace.process.keeper.messages import SI_KERNEL
+
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_SI_KERNEL = 0x80
 
 
 def reached_program_too(received: signal.struct_siginfo) -> bool:
     """The terminal signals the whole job, except that a hang-up goes to one process."""
-    return received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
+    return received.si_code == SI_KERNEL and received.si_signo != signal.SIGHUP
 
 
 class Pending:

@@ -127,12 +127,14 @@ class Tracer:
         self._pace.note_process()
         if self.descriptors:
             self.descriptors.begin(traced)
-        misses_calls_in_flight = (
-            self.source.sees_every_block and not self.source.takes_earlier_blocks
-        )
-        if origin == "attach" and misses_calls_in_flight:
-            self._settling = image
-            pace.settle(pid, self.drain)
+        if origin == "attach":
+            self.settle(traced)
+
+    def settle(self, traced: Traced) -> None:
+        """Discard events until the calls that began before the probes have returned."""
+        if self.source.sees_every_block and not self.source.takes_earlier_blocks:
+            self._settling = traced.image
+            pace.settle(traced.image.pid, self.drain)
             self._settling = None
 
     def end(self, traced: Traced, running: bool = False, replaced: bool = False) -> None:

@@ -59,6 +59,7 @@ class CallProgram(Program):
 
 class CallSource(RingSource):
     name = "probes"
+    sets_uprobes = False
     program: CallProgram
 
     def __init__(self, keeper: Keeper, depth: int) -> None:

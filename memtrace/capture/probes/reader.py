@@ -33,6 +33,8 @@ class Watch:
 
 
 class RingSource(Source):
+    sets_uprobes = True
+
     def __init__(self, program: Program, keeper: Keeper, flags: SlotFlag = SlotFlag.ENABLED):
         self.program = program
         self.keeper = keeper
@@ -50,7 +52,7 @@ class RingSource(Source):
         """Give a process a slot, and the probes of the one that it is a copy of. Then `enable`."""
         original = image if pid != image.pid else image.parent if image.origin == "fork" else None
         model = self.watches.get(original.pid) if original else None
-        anchor = self.keeper.choose_anchor(pid) or pid
+        anchor = (self.sets_uprobes and self.keeper.choose_anchor(pid)) or pid
         slot = self._free_slot()
         watch = Watch(
             slot, StackIds(image, random.getrandbits(64)), Links(self.program, slot, pid, anchor)
@@ -128,20 +130,21 @@ class RingSource(Source):
     def end(self, image: Image, running: bool) -> None:
         self.unshare(image.pid)
 
-    def move_anchor(self, image: Image) -> None:
+    def move_anchor(self, image: Image) -> bool:
         watch = self.watches[image.pid]
+        old = watch.links.anchor
         self.program.on_probe(multi=False)  # takes a while, so before the pause
         # In a pause, no call can fall between the old probes and the new.
         paused = self.keeper.pause(image.pid, min(self.keeper.patience, _LONGEST_PAUSE_TO_MOVE))
-        if (anchor := self.keeper.choose_anchor(image.pid)) is None:
-            return  # the whole process is exiting
+        if (anchor := self.keeper.choose_anchor(image.pid, instead_of=old)) is None:
+            self.keeper.resume(image.pid)
+            return True
         try:
             watch.links.move_to(anchor)
             self.program.slots["generation"][watch.slot] = watch.links.generation
         except OSError:
             paused = None
-        if not (self.keeper.resume(image.pid) and paused):
-            self.count_loss(watch)
+        return bool(self.keeper.resume(image.pid) and paused) and old not in self.keeper.departures
 
     def count_loss(self, watch: Watch) -> None:
         self.program.slots["lost"][watch.slot] += 1
@@ -153,6 +156,11 @@ class RingSource(Source):
         # A stack is sent before its event, so this order leaves no id undefined.
         events = self.program.events.events(self.program.events.end)
         self.walks.read(lambda slot: self._by_slot[slot].ids if slot in self._by_slot else None)
+        adrift = [watch for watch in self.watches.values() if self._is_adrift(watch)]
+        for watch in adrift:
+            unsound = (events["detail"] == watch.slot) & (events["kind"] != EventKind.LIBRARIES)
+            events = events[~unsound]
+            yield watch.ids.image, loss_event(max(1, int(unsound.sum())))
         for slot in np.flatnonzero(np.bincount(events["detail"])).tolist():
             watch, batch = self._by_slot[slot], events[events["detail"] == slot]
             self.walks.translate(watch.ids, batch)
@@ -171,6 +179,9 @@ class RingSource(Source):
         for watch in reusable:
             self._retired.remove(watch)
             del self._by_slot[watch.slot]
+
+    def _is_adrift(self, watch: Watch) -> bool:
+        return self.sets_uprobes and watch.links.anchor in self.keeper.departures
 
     @staticmethod
     def _newly_lost(watch: Watch, total: int) -> int:

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from memtrace.errors import MemtraceError
 from memtrace.process import procfs
+from memtrace.process.keeper.departures import Departures
 from memtrace.process.keeper.messages import (
     Channel,
     Executed,
@@ -39,7 +40,7 @@ class Keeper:
         in the keeper, is true, busy threads are held for the reader.
         """
         self.patience = patience
-        self.holds_for_ever = patience == math.inf
+        self.departures = Departures()
         procfs.require_own_namespace()
         ours, theirs = socket.socketpair()
         self.pid = os.fork()
@@ -47,13 +48,17 @@ class Keeper:
             try:
                 ours.close()
                 theirs.setblocking(False)
-                Server(Channel(theirs), patience, overloaded).run()
+                Server(Channel(theirs), patience, overloaded, self.departures).run()
             finally:
                 os._exit(0)
         theirs.close()
         self._channel = Channel(ours)
         self._notices: deque[Notice] = deque()
         self._replies: deque[Reply] = deque()
+
+    @property
+    def holds_for_ever(self) -> bool:
+        return self.patience == math.inf
 
     def launch(self, command: Command) -> Spawned:
         """If it is traced, the program waits at its first instruction: an Executed notice."""
@@ -74,14 +79,17 @@ class Keeper:
         return "executed" if Executed in coming else None
 
     def release(self, hold: Hold) -> None:
-        self._order("release", *hold.threads)
+        self._order("release", hold)
 
     def expect_start_up_hold(self, pid: int) -> None:
         self._order("expect_start_up_hold", pid)
 
-    def choose_anchor(self, pid: int) -> int | None:
-        """A live thread, whose exit brings an AnchorExiting notice."""
-        return cast(int | None, self._ask("choose_anchor", pid))
+    def choose_anchor(self, pid: int, instead_of: int | None = None) -> int | None:
+        """A live thread, whose exit brings an AnchorExiting notice.
+
+        None if the process is exiting, or if exec has ended the image that `instead_of` was in.
+        """
+        return cast(int | None, self._ask("choose_anchor", pid, instead_of))
 
     def pause(self, pid: int, seconds: float) -> list[ThreadState] | None:
         """Stop every thread for at most `seconds`. None if they do not all stop in that time."""

@@ -12,6 +12,7 @@ from memtrace.process.x86_64 import Registers
 # BPF cannot block, so it sends this signal to hold a thread. The keeper swallows it; should the
 # keeper be gone, the default action is to ignore it.
 HOLD_SIGNAL = signal.SIGURG
+SI_KERNEL = 0x80  # the si_code of a signal that no process sent
 
 
 class Hold(NamedTuple):
@@ -19,6 +20,7 @@ class Hold(NamedTuple):
 
     threads: tuple[int, ...]
     deadline: float
+    number: int = 0  # tells it from a later hold on the same thread id
 
     @property
     def in_force(self) -> bool:

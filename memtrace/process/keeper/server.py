@@ -12,7 +12,8 @@ from typing import Any
 
 from memtrace.errors import MemtraceError
 from memtrace.process import procfs, ptrace
-from memtrace.process.keeper.messages import Channel, Reply, ThreadState, Waiting
+from memtrace.process.keeper.departures import Departures
+from memtrace.process.keeper.messages import Channel, Hold, Reply, ThreadState, Waiting
 from memtrace.process.keeper.privileged import repeat_exec_untraced
 from memtrace.process.keeper.spawn import Command, Spawned, spawn
 from memtrace.process.keeper.stops import Process, Stops
@@ -37,9 +38,15 @@ def _dying_after(seconds: float) -> Iterator[None]:
 
 
 class Server:
-    def __init__(self, channel: Channel, patience: float, overloaded: Callable[[], bool] | None):
+    def __init__(
+        self,
+        channel: Channel,
+        patience: float,
+        overloaded: Callable[[], bool] | None,
+        departures: Departures,
+    ) -> None:
         self._channel = channel
-        self._stops = Stops(channel.send, patience)
+        self._stops = Stops(channel.send, patience, departures)
         self._overloaded = overloaded
         self._memtrace = os.getppid()
         self._program: int | None = None
@@ -58,7 +65,7 @@ class Server:
             self._stops.reader_is_away = True
             for pid in list(self._stops.processes):
                 self.resume(pid)
-            self.release(*self._stops.held)
+            self.release(*self._stops.held.values())
             self._stops.serve_all()
 
     # Requests.
@@ -90,19 +97,19 @@ class Server:
         self.resume(pid)
         return pid in self._stops.processes and self._stops.processes[pid].exiting is not None
 
-    def release(self, *threads: int) -> None:
-        for thread in threads:
-            self._stops.release(thread)
+    def release(self, *holds: Hold) -> None:
+        for hold in holds:
+            self._stops.release(hold)
 
     def expect_start_up_hold(self, pid: int) -> None:
         with suppress(ProcessLookupError):
             self._stops.expect_start_up_hold(pid)
 
-    def choose_anchor(self, pid: int) -> int | None:
+    def choose_anchor(self, pid: int, instead_of: int | None) -> int | None:
         process = self._stops.processes.get(pid)
-        if process is None or process.exiting:
+        if process is None or process.exiting or instead_of not in (None, process.anchor):
             return None
-        process.anchor = pid if pid in process.threads else min(process.threads, default=None)
+        self._stops.choose_anchor(process)
         return process.anchor
 
     def pause(self, pid: int, seconds: float) -> list[ThreadState] | None:
@@ -236,11 +243,12 @@ class Server:
     def _next_deadline(self) -> float:
         pauses = (process.paused_until or math.inf for process in self._stops.processes.values())
         brake = time.monotonic() + _BRAKE_INTERVAL if self._overloaded else math.inf
-        return min(brake, self._stops.newborns.deadline, *pauses, *self._stops.held.values())
+        holds = (hold.deadline for hold in self._stops.held.values())
+        return min(brake, self._stops.newborns.deadline, *pauses, *holds)
 
     def _release_overdue(self) -> None:
         now = time.monotonic()
-        if overdue := [thread for thread, deadline in self._stops.held.items() if deadline <= now]:
+        if overdue := [hold for hold in self._stops.held.values() if hold.deadline <= now]:
             self._stops.reader_is_away = True
             self.release(*overdue)
         for pid, process in self._stops.processes.items():

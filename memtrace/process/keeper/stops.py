@@ -1,5 +1,6 @@
 """The traced threads, and what to do at each of their stops."""
 
+import itertools
 import os
 import signal
 import time
@@ -9,8 +10,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from memtrace.process import procfs, ptrace
+from memtrace.process.keeper.departures import Departures
 from memtrace.process.keeper.messages import (
     HOLD_SIGNAL,
+    SI_KERNEL,
     AnchorExiting,
     Executed,
     Exiting,
@@ -26,7 +29,6 @@ from memtrace.process.keeper.restart import Restarter
 from memtrace.process.ptrace import Event
 from memtrace.process.x86_64 import CODE_SEGMENT_64, Registers, Syscall
 
-_SI_KERNEL = 0x80
 _CLONE_VM = 0x100
 _CLONE_THREAD = 0x10000
 # Without reaping: a signal whose stop was reaped is lost if the keeper is killed.
@@ -59,20 +61,25 @@ class Thread:
     hold_signal_unblocked: bool = False
     # A thread that is killed just as we resume it from one stop runs past its exit stop.
     resumed_with: ThreadState | None = None
+    ends_anchor: int | None = None  # when it is resumed, from its exit or its exec
 
     def state(self) -> ThreadState:
         return ThreadState(self.id, ptrace.registers(self.id), ptrace.vector_registers(self.id))
 
 
 class Stops:
-    def __init__(self, tell: Callable[[Notice], None], patience: float) -> None:
+    def __init__(
+        self, tell: Callable[[Notice], None], patience: float, departures: Departures
+    ) -> None:
         self.processes: dict[int, Process] = {}
         self.threads: dict[int, Thread] = {}
-        self.held: dict[int, float] = {}  # deadlines by thread
+        self.held: dict[int, Hold] = {}  # the latest, by thread
         self.reader_is_away = False  # then nothing is held, until it is heard from again
         self.newborns = Newborns()
         self._tell = tell
         self._patience = patience
+        self._departures = departures
+        self._hold_numbers = itertools.count(1)
 
     def add(self, pid: int, thread_id: int) -> Thread:
         process = self.processes.setdefault(pid, Process(pid))
@@ -114,22 +121,36 @@ class Stops:
         deadline = time.monotonic() + max(patience, self._patience)
         if self.reader_is_away:
             return Hold((), 0)
-        self.held |= dict.fromkeys(threads, deadline)
-        return Hold(threads, deadline)
+        hold = Hold(threads, deadline, next(self._hold_numbers))
+        self.held |= dict.fromkeys(threads, hold)
+        return hold
 
-    def release(self, thread_id: int) -> None:
-        self.held.pop(thread_id, None)
-        if thread := self.threads.get(thread_id):
-            self.resume_if_free(thread)
+    def release(self, hold: Hold) -> None:
+        # Another thread's exec or exit kills a held one, and its id may be held anew by now.
+        for thread_id in hold.threads:
+            if self.held.get(thread_id) == hold:
+                del self.held[thread_id]
+                if thread := self.threads.get(thread_id):
+                    self.resume_if_free(thread)
 
     def resume_if_free(self, thread: Thread) -> None:
         paused = thread.process.paused_until is not None and thread.id in thread.process.threads
         if thread.stop == "running" or thread.id in self.held or paused:
             return
+        if thread.ends_anchor and thread.process.exiting is None:
+            self._departures.add(thread.ends_anchor)
+        thread.ends_anchor = None
         with suppress(ProcessLookupError):
             thread.resumed_with = thread.state()
             (ptrace.listen if thread.stop == "job-stopped" else ptrace.resume)(thread.id)
         thread.stop = "running"
+
+    def choose_anchor(self, process: Process) -> None:
+        threads = process.threads
+        process.anchor = process.pid if process.pid in threads else min(threads, default=None)
+        if process.anchor:
+            threads[process.anchor].ends_anchor = None
+            self._departures.discard(process.anchor)
 
     def forget(self, process: Process) -> None:
         for thread_id in process.unreaped:
@@ -138,7 +159,7 @@ class Stops:
         del self.processes[process.pid]
 
     def _is_hold_signal(self, thread_id: int, number: int) -> bool:
-        if number != HOLD_SIGNAL or ptrace.signal_code(thread_id) != _SI_KERNEL:
+        if number != HOLD_SIGNAL or ptrace.signal_code(thread_id) != SI_KERNEL:
             return False
         # The kernel also sends it for urgent socket data, to a program with a handler. BPF's
         # arrives on the way out of a probe, never in a system call.
@@ -238,7 +259,7 @@ class Stops:
         """exec leaves one thread, which takes over the pid."""
         if process := self.processes.get(pid):
             self.forget(process)
-        self.add(pid, pid)
+        self.add(pid, pid).ends_anchor = process.anchor if process else None
 
     def _on_exec(self, thread: Thread) -> None:
         self._tell(Executed(thread.id, self.hold(thread.id)))
@@ -259,6 +280,7 @@ class Stops:
         elif call != Syscall.EXIT:
             process.last_states.append(state)
         elif thread.id == process.anchor and process.exiting is None:
+            thread.ends_anchor = thread.id
             self._tell(AnchorExiting(process.pid, self.hold(thread.id)))
 
     def _tell_if_exiting(self, process: Process) -> None:
