@@ -40,6 +40,11 @@ def merged(ranges: Ranges) -> Ranges:
     return np.column_stack([ranges[opens, 0], reach[np.roll(opens, -1)]])
 
 
+def lie_in(addresses: NDArray[np.uint64], ranges: Ranges) -> NDArray[np.bool_]:
+    """The ranges are sorted and apart."""
+    return (np.searchsorted(ranges.ravel(), addresses, side="right") & 1).astype(np.bool_)
+
+
 def pointer_graph(blocks: Blocks, dead: Ranges) -> PointerGraph:
     """`dead` is memory whose words count only where they lie in a live block."""
     starts, sizes = blocks["address"], blocks["size"]

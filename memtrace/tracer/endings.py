@@ -36,7 +36,7 @@ def at_exit(tracer: Tracer, traced: Traced, notice: Exiting) -> None:
                 scanner = Scanner(
                     image, traced.ledger, notice.threads, source.sees_every_block, True
                 )
-                scan = scanner.judge(scanner.search(advance))
+                scan = scanner.judge_stopped(advance)
         except ProcessLookupError:
             without_scan(tracer, traced, notice.status, crashed=False)
             return

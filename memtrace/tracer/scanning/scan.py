@@ -18,6 +18,7 @@ from memtrace.analysis.reachability import (
     are_among,
     as_ranges,
     extents,
+    lie_in,
     merged,
     pointer_graph,
     register_origin,
@@ -63,7 +64,6 @@ class Scanner:
         self._threads = [
             roots.ThreadRoots(image, state, exiting and state is states[0]) for state in states
         ]
-        self._to_read = self._mappings
         self._held_by_kernel = np.array(procfs.epoll_data(states[0].thread), np.uint64)
         arenas, heaps = glibc.arenas_and_heaps(image, self._mappings)
         self._records = [*image.private_ranges, *arenas]
@@ -75,14 +75,16 @@ class Scanner:
         size = 1024 * procfs.kilobytes(thread, "RssAnon", "RssShmem", "VmSwap")
         return size / _BYTES_READ_PER_SECOND < seconds
 
-    def search(self, meanwhile: Callable[[int], None] | None = None) -> Iterator[Candidates]:
+    def _search(
+        self, places: list[Mapping], meanwhile: Callable[[int], None] | None = None
+    ) -> Iterator[Candidates]:
         """`meanwhile` is called often, with the number of bytes just read."""
         zones = zones_of(mapping[:2] for mapping in self._mappings)
         made_code = as_ranges(
             each[:2] for each in self._mappings if "x" in each.permissions and not each.inode
         )
-        for address, words in self._image.memory.data(self._to_read):
-            if len(made_code) and _lie_in(np.array([address], np.uint64), made_code)[0]:
+        for address, words in self._image.memory.data(places):
+            if len(made_code) and lie_in(np.array([address], np.uint64), made_code)[0]:
                 yield _unaligned_candidates(address, words, zones)
             else:
                 yield candidates(address, words, zones)
@@ -91,7 +93,7 @@ class Scanner:
 
     def search_until(self, deadline: float) -> list[Candidates] | None:
         found = []
-        for batch in self.search():
+        for batch in self._search(self._mappings):
             found.append(batch)
             if time.monotonic() > deadline:
                 return None
@@ -99,19 +101,29 @@ class Scanner:
 
     def judge(self, found: Iterable[Candidates]) -> Scan:
         """The table must still be as it was when the threads were stopped."""
+        return self._judge(self._live_blocks(), found)
+
+    def judge_stopped(self, meanwhile: Callable[[int], None]) -> Scan:
+        """Read the memory of a process that stays stopped."""
+        blocks, places = self._live_blocks(), self._mappings
+        if self._image.heap_ranges and self._exact and self._ledger.heap.whole:
+            # The guard's ring, records and quarantine are large.
+            unused = as_ranges(self._image.private_ranges + self._image.heap_ranges)
+            places = trimmed(places, unused, blocks)
+        return self._judge(blocks, self._search(places, meanwhile))
+
+    def _live_blocks(self) -> Blocks:
         blocks = self._ledger.live_blocks()
-        if Family.POOL in self._ledger.layers:
-            blocks = self._without_destroyed_pools(blocks)
+        has_pools = Family.POOL in self._ledger.layers
+        return self._without_destroyed_pools(blocks) if has_pools else blocks
+
+    def _judge(self, blocks: Blocks, found: Iterable[Candidates]) -> Scan:
         dead = np.concatenate(
             [as_ranges(self._records + self._dead_frames), self._free_space(blocks)]
         )
         graph = pointer_graph(with_slack(self._image, blocks), dead)
         if any(allocator.name in _LEAVE_FREE_LIST_LINKS for allocator in self._image.allocators):
             graph.expect_free_list_links(np.ascontiguousarray(blocks["time"]))
-        if self._image.heap_ranges and self._exact and self._ledger.heap.whole:
-            # The guard's ring, records and quarantine are large. A lazy search can skip them.
-            unused = as_ranges(self._image.private_ranges + self._image.heap_ranges)
-            self._to_read = trimmed(self._mappings, unused, blocks)
         for batch in found if len(blocks) else ():
             graph.link(batch)
         return self._mark(blocks, graph)
@@ -120,7 +132,7 @@ class Scanner:
         """Read the memory while the process runs; `meanwhile` must keep the table up to date."""
         blocks = self._ledger.live_blocks()
         graph = pointer_graph(with_slack(self._image, blocks), as_ranges(self._records))
-        for batch in self.search(meanwhile):
+        for batch in self._search(self._mappings, meanwhile):
             graph.link(batch)
         meanwhile(0)
         # The memory of a block that has gone may belong to a newer one, which is a root.
@@ -158,7 +170,7 @@ class Scanner:
         mappings = as_ranges(mapping[:2] for mapping in self._mappings)
         live = np.searchsorted(blocks["address"], mappings)
         still_a_heap = merged(np.concatenate([mappings[live[:, 0] < live[:, 1]], self._heaps]))
-        small = small[_lie_in(small[:, 0], still_a_heap)]
+        small = small[lie_in(small[:, 0], still_a_heap)]
         if not heap.whole or Family.POOL in self._ledger.layers:
             return small
         heaps = self._heaps.copy()
@@ -166,7 +178,7 @@ class Scanner:
             # A static program has its thread-local storage before the first chunk.
             seen = np.concatenate([blocks["address"], freed["address"], heaps[0, 1:]])
             heaps[0, 0] = seen[seen >= heaps[0, 0]].min()
-        return np.concatenate([small[~_lie_in(small[:, 0], merged(heaps))], heaps])
+        return np.concatenate([small[~lie_in(small[:, 0], merged(heaps))], heaps])
 
     def _without_destroyed_pools(self, blocks: Blocks) -> Blocks:
         """Freeing a pool's memory as a whole frees its blocks."""
@@ -174,8 +186,8 @@ class Scanner:
         starts = blocks["address"]
         freed = merged(np.concatenate([extents(self._ledger.heap.freed_blocks()), self._heaps]))
         pooled = are_among(blocks, self._ledger.layers[Family.POOL].live_blocks())
-        mapped = _lie_in(starts, as_ranges(mapping[:2] for mapping in self._mappings))
-        return blocks[~pooled | _lie_in(starts, outer) | (mapped & ~_lie_in(starts, freed))]
+        mapped = lie_in(starts, as_ranges(mapping[:2] for mapping in self._mappings))
+        return blocks[~pooled | lie_in(starts, outer) | (mapped & ~lie_in(starts, freed))]
 
 
 def _unaligned_candidates(address: int, words: Words, zones: NDArray[np.uint8]) -> Candidates:
@@ -183,8 +195,3 @@ def _unaligned_candidates(address: int, words: Words, zones: NDArray[np.uint8]) 
     shifted = (np.roll(words.view(np.uint8), -shift).view(np.uint64) for shift in range(8))
     found = np.concatenate([candidates(address, each, zones) for each in shifted])
     return found.take(np.argsort(found[:, 0]), axis=0)
-
-
-def _lie_in(addresses: NDArray[np.uint64], ranges: Ranges) -> NDArray[np.bool_]:
-    """The ranges are sorted and apart."""
-    return (np.searchsorted(ranges.ravel(), addresses, side="right") & 1).astype(np.bool_)
