@@ -122,6 +122,11 @@ def test_syslogs_socket_is_no_leak(mode):
 
 
 @pytest.mark.ebpf
+def test_library_that_is_being_loaded_at_exit_is_no_leak():
+    assert_clean(run("run", "--fds", "--no-guard", "--", build("fds/loading_at_exit.c")))
+
+
+@pytest.mark.ebpf
 def test_program_that_handles_the_hold_signal_never_gets_it():
     result = play(["--no-heap"], "handle_urgent", "leak", "leak_in_child")
 

@@ -12,12 +12,16 @@ _FUNCTIONS = re.compile(
     r"|runtime\.netpoll.*"
     r"|Java_sun_nio_ch_\w*Dispatcher\w*_init"  # a socket to put in place of closed channels
 )
+_LOADER = "ld-linux-x86-64.so.2"  # it has files open if another thread exits during a dlopen
 _LOG_SOCKETS = ("-> /dev/log", "-> /run/systemd/journal/dev-log")
 
 
 def is_runtimes_by_stack(stack: RawStack) -> bool:
-    return any(name.startswith(_LIBRARIES) for name in _libraries(stack)) or any(
-        _FUNCTIONS.fullmatch(function_at(location)) for location in stack.locations
+    libraries = _libraries(stack)
+    return (
+        libraries[:1] == [_LOADER]
+        or any(name.startswith(_LIBRARIES) for name in libraries)
+        or any(_FUNCTIONS.fullmatch(function_at(location)) for location in stack.locations)
     )
 
 
