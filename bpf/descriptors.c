@@ -67,7 +67,7 @@ INLINE void report_openings(struct slot *slot, struct event *event, struct chang
     if (number < 0)
         return;
     event->address = number;
-    struct thread *thread = this_thread();
+    struct thread *thread = this_thread(bpf_get_current_pid_tgid());
     if (thread) {
         thread->walker.stack.frame = *frame;
         thread->walker.stack.head.slot = event->detail;
@@ -104,8 +104,8 @@ int on_call_return(struct bpf_raw_tracepoint_args *tracepoint) {
         slot->flags &= ~SLOT_PATIENT;
 
     struct change change;
-    struct event event = {.family = FAMILY_DESCRIPTOR, .detail = *number};
     u64 ids = bpf_get_current_pid_tgid();
+    struct event event = {.thread = ids, .family = FAMILY_DESCRIPTOR, .detail = *number};
     event.kind = describe_change(&change, registers.call, arguments, tracepoint->args[1],
                                  ids >> 32 == (u32)ids);
     if (event.kind == DESCRIPTOR_CLOSED) {

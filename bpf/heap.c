@@ -94,7 +94,7 @@ INLINE int on_entry(struct pt_regs *registers, union probe probe, struct slot *s
         thread->depth--; /* it threw, or it jumped here */
     /* Reads are dear, and a return probe is told the return address. */
     if (pointer || probe.throws || layer(probe))
-        bpf_probe_read_user(&caller.ip, sizeof caller.ip, (void *)registers->sp);
+        walk_read(&thread->walker.memory, registers->sp, &caller.ip);
     thread->walker.stack.frame = caller;
     thread->walker.stack.hijacked = outer && outer->caller.ip ? outer->caller : (struct frame){};
 
@@ -153,7 +153,7 @@ INLINE int on_return(struct pt_regs *registers, union probe here, struct thread 
     event->size = call->size;
     if (probe.returns_string) { /* a longer string counts as this long */
         long length =
-            bpf_probe_read_user_str(thread->walker.memory.words, WINDOW_BYTES, (void *)block);
+            bpf_probe_read_user_str(thread->walker.memory.words, PAGE_BYTES, (void *)block);
         event->size = length > 0 ? length : 0;
     }
     event->family = probe.family;
@@ -182,16 +182,17 @@ int on_probe(struct pt_regs *registers) {
     /* A return counts through whichever probe tells of it first. */
     if (probe.place == AT_ENTRY && slot->generation != probe.generation)
         return 0;
-    struct event event = {.detail = probe.slot};
+    u64 ids = bpf_get_current_pid_tgid();
+    struct event event = {.thread = ids, .detail = probe.slot};
     if (probe.role == ROLE_LOADER) {
         on_loader(slot, &event);
         return 0;
     }
 
-    u32 process = bpf_get_current_pid_tgid() >> 32;
+    u32 process = ids >> 32;
     if (probe.place == AT_ENTRY && !slot->process)
         slot->process = process;
-    struct thread *thread = probe.place == AT_ENTRY ? this_thread() : known_thread();
+    struct thread *thread = probe.place == AT_ENTRY ? this_thread(ids) : known_thread(ids);
     if (!thread) {
         /* Some kernels run a return probe in every process that has one on the same function. */
         if (probe.place == AT_ENTRY || slot->process == process)

@@ -60,7 +60,6 @@ INLINE void send_event(struct slot *slot, struct event *event) {
         slot->lost_told = lost;
     }
     event->time = bpf_ktime_get_ns();
-    event->thread = bpf_get_current_pid_tgid();
     if (bpf_ringbuf_output(MAP(EVENTS), event, sizeof *event, BPF_RB_NO_WAKEUP))
         goto lose;
     if (slot->flags & SLOT_PATIENT && ring_is_fuller_than(MAP(EVENTS), 2))

@@ -4,22 +4,31 @@
 
 #include "shared.h"
 
-enum { WINDOW_BYTES = 1024, COPIED_PAGES = 8 };
+enum { COPIED_PAGES = 8 };
 
-/* The stack is read in aligned windows, which cannot cross into an unmapped page. */
+/* A read costs much the same at any size, and a walk goes upwards. So each read takes the rest of
+ * its page, but no more: the next may be missing. */
 struct walk_memory {
-    u64 start;
-    u64 words[WINDOW_BYTES / 8];
+    u64 start, size;
+    u64 words[PAGE_BYTES / 8];
 };
 
+/* What an earlier probe has read is stale. */
+INLINE void forget_reads(struct walk_memory *memory) {
+    memory->size = 0;
+}
+
 INLINE int walk_read(struct walk_memory *memory, u64 address, u64 *word) {
-    u64 start = address & -WINDOW_BYTES;
-    if (start != memory->start) {
-        memory->start = start;
-        if (bpf_probe_read_user(memory->words, WINDOW_BYTES, (void *)start))
+    u64 offset = address - memory->start;
+    if (offset >= memory->size) {
+        u64 start = address & -8, size = PAGE_BYTES - start % PAGE_BYTES;
+        memory->start = start, memory->size = size, offset = 0;
+        if (bpf_probe_read_user(memory->words, size, (void *)start)) {
+            forget_reads(memory);
             return 0;
+        }
     }
-    *word = memory->words[address / 8 % (WINDOW_BYTES / 8)];
+    *word = memory->words[offset / 8 % (PAGE_BYTES / 8)];
     return 1;
 }
 
@@ -71,7 +80,6 @@ INLINE int send_stack(struct stack_record *stack, u64 wakeup) {
 INLINE u64 identify_stack(struct slot *slot, struct walker *walker) {
     struct stack_record *stack = &walker->stack;
     u64 seed = slot->seed;
-    walker->memory.start = 1;
     stack->head.id = walk_mix(seed, stack->head.function);
     stack->head.type = RECORD_CUT_STACK;
     for (int depth = 0; depth < DEPTH; depth++) {

@@ -22,20 +22,22 @@ struct thread {
 
 _Static_assert(sizeof(struct thread) <= THREAD_BYTES, "layout.py must allow for a thread's state");
 
-INLINE struct thread *known_thread(void) {
-    u64 key = bpf_get_current_pid_tgid();
-    return bpf_map_lookup_elem(MAP(THREADS), &key);
+/* `ids` is from bpf_get_current_pid_tgid. */
+INLINE struct thread *known_thread(u64 ids) {
+    struct thread *thread = bpf_map_lookup_elem(MAP(THREADS), &ids);
+    if (thread)
+        forget_reads(&thread->walker.memory);
+    return thread;
 }
 
-INLINE struct thread *this_thread(void) {
-    struct thread *thread = known_thread();
+INLINE struct thread *this_thread(u64 ids) {
+    struct thread *thread = known_thread(ids);
     if (thread)
         return thread;
-    u64 key = bpf_get_current_pid_tgid();
     void *blank = element(MAP(BLANK_THREAD), 0);
     if (blank)
-        bpf_map_update_elem(MAP(THREADS), &key, blank, BPF_NOEXIST);
-    return known_thread();
+        bpf_map_update_elem(MAP(THREADS), &ids, blank, BPF_NOEXIST);
+    return known_thread(ids);
 }
 
 #endif

@@ -22,7 +22,7 @@ class NoProbesError(MemtraceError):
 
 def thread_bytes(depth: int) -> int:
     """Room for `struct thread`; the compiler checks that it is enough."""
-    return 1536 + 8 * depth
+    return 4608 + 8 * depth
 
 
 def find_bcc() -> Path:
