@@ -47,7 +47,8 @@ def measure() -> Iterator[Row]:
                 "memtrace": partial(churn, PAIRS, depth, attach=memtrace("attach")),
                 "floor": partial(floor, depth),
                 "memleak": partial(churn, PAIRS // 2, depth, attach=memleak()),
-            }
+            },
+            repeats=9,  # the cost of a trap varies by a fifth from one run to the next
         )
         row = partial(Row, f"churn.c attached, depth {depth}", cost["memtrace"], "ns/pair")
         yield row(("empty probes", cost["floor"]), at_most=most)
