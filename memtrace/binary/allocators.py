@@ -22,7 +22,6 @@ __all__ = [
     "Function",
     "Role",
     "find_allocators",
-    "frees_in_bulk",
     "hidden_allocator",
     "is_sanitized",
     "mapping_functions",
@@ -91,13 +90,6 @@ def hidden_allocator(elf: ElfFile) -> str | None:
     if name == "mimalloc" and elf.symbol("PyMem_RawMalloc"):
         return None  # CPython's copy is a pool for its objects, and never stands in for malloc
     return name if name and not any(_prefixed(elf)) else None
-
-
-@per_file
-def frees_in_bulk(elf: ElfFile) -> bool:
-    """Whether the file's code may end a mimalloc heap, and so its blocks, with no call of free."""
-    name = "mi_heap_destroy"
-    return elf.imports(name) or bool(elf.symbol(name) and "mimalloc" not in (elf.soname or ""))
 
 
 def mapping_functions(elf: ElfFile) -> list[Function]:

@@ -3,14 +3,12 @@
 Taken at face value, those calls are double and invalid frees.
 """
 
-import struct
-
+from memtrace.binary import search
 from memtrace.binary.elf import ElfFile, per_file
 from memtrace.binary.frame_tables import entry_at
 
 _FUNCTIONS = ("__malloc_arena_thread_freeres", "tcache_thread_shutdown")
 _REACH = 1 << 15  # more than all of malloc.c's code
-_CALL = 0xE8
 
 
 @per_file
@@ -36,11 +34,6 @@ def _thread_cache_release(elf: ElfFile) -> tuple[range, ...]:
         return tuple(named)
     # The rest of the shared library calls free through the PLT, so that it can be replaced.
     start = free.address - _REACH if elf.is_code(free.address - _REACH) else free.address
-    code, callers = elf.read(start, 2 * _REACH), set()
-    at = -1
-    while (at := code.find(_CALL, at + 1, -4)) >= 0:
-        if start + at + 5 + struct.unpack_from("<i", code, at + 1)[0] == free.address:
-            entry = entry_at(elf, start + at)
-            if entry and not elf.dynamic_symbols.at(entry.start):
-                callers.add(range(entry.start, entry.end))
-    return tuple(callers)
+    calls = search.branches_to(elf, free.address, start, 2 * _REACH, [search.CALL])
+    callers = filter(None, (entry_at(elf, call) for call in calls))
+    return tuple({range(f.start, f.end) for f in callers if not elf.dynamic_symbols.at(f.start)})

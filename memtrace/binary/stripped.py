@@ -1,5 +1,6 @@
 """What can still be learned of an allocator in a file that has lost its symbol table."""
 
+from memtrace.binary import search
 from memtrace.binary.elf import ElfFile, per_file
 
 # Messages that each allocator has in every build.
@@ -8,7 +9,6 @@ _MARKS = {
     "tcmalloc": b"tcmalloc.max_total_thread_cache_bytes",
     "mimalloc": b"mimalloc: warning: ",
 }
-_CHUNK, _LARGEST_SEARCH = 1 << 20, 1 << 28
 
 
 def is_stripped(elf: ElfFile) -> bool:
@@ -18,11 +18,9 @@ def is_stripped(elf: ElfFile) -> bool:
 @per_file
 def built_in_allocator(elf: ElfFile) -> str | None:
     """The known allocator whose messages the file holds."""
-    constants = elf.section(".rodata")
-    if not constants or (elf.needed and not elf.imports("madvise")):
+    if elf.needed and not elf.imports("madvise"):
         return None
-    for start in range(0, min(constants.size, _LARGEST_SEARCH), _CHUNK):
-        text = elf.bytes_at(constants.offset + start, min(_CHUNK + 64, constants.size - start))
+    for text in search.constants(elf):
         for name, mark in _MARKS.items():
             if mark in text:
                 return name

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from memtrace.binary.allocators import frees_in_bulk, hidden_allocator, parse_custom
+from memtrace.binary.allocators import Role, hidden_allocator, parse_custom
+from memtrace.binary.bulk_frees import BULK_FREES
+from memtrace.binary.demangle import demangle_all
 from memtrace.binary.elf import ElfFile
 from memtrace.capture.image import Image
 
 
-def gaps(image: Image, live_sites: Iterable[int]) -> Iterator[str]:
+def gaps(image: Image, live_sites: Sequence[int]) -> Iterator[str]:
     # The guard probes no allocator, so there such a file costs only names.
     for path in sorted(image.modules.unreadable) if image.allocators else ():
         yield f"{path} could not be opened, so an allocator in it would be missed"
@@ -17,8 +19,11 @@ def gaps(image: Image, live_sites: Iterable[int]) -> Iterator[str]:
                 f"{module.elf.path} has {name} built in, but no symbols for it; "
                 "install its debug file, or do not strip it"
             )
-    if any(may_be_gone(image, site) for site in live_sites):
-        yield "mi_heap_destroy frees blocks unseen, so those from mi_heap_* were not checked"
+    for cause, functions in swept_functions(image).items():
+        if names := functions.intersection(image.stacks[site].allocator for site in live_sites):
+            readable = demangle_all(names)
+            listed = ", ".join(sorted(readable.get(name, name) for name in names))
+            yield f"{cause} frees blocks unseen, so those from {listed} were not checked for leaks"
 
 
 def is_partial(image: Image) -> bool:
@@ -26,10 +31,22 @@ def is_partial(image: Image) -> bool:
     return any(hidden_allocator(allocator.elf) for allocator in image.allocators)
 
 
-def may_be_gone(image: Image, site: int) -> bool:
-    """Whether the site's blocks may have been released with their whole heap."""
-    from_a_heap = (image.stacks[site].allocator or "").startswith(("mi_heap_", "mi_theap_"))
-    return from_a_heap and any(frees_in_bulk(module.elf) for module in image.modules)
+def swept_functions(image: Image) -> dict[str, set[str]]:
+    """For each way that the program has to free in bulk, whose blocks may have gone that way."""
+    files = [module.elf for module in image.modules]
+    swept: dict[str, set[str]] = {}
+    for allocator in image.allocators:
+        bulk_free = BULK_FREES.get(allocator.name)
+        if not bulk_free or not bulk_free.is_possible(files):
+            continue
+        names = {function.name for function in allocator.functions}
+        if not any(map(bulk_free.makes_default, files)):
+            names = set(filter(bulk_free.chosen_by.fullmatch, names))
+            # A block that is resized in place stays in its heap.
+            if any(image.stacks[site].allocator in names for site in range(len(image.stacks))):
+                names |= {each.name for each in allocator.functions if each.role is Role.RESIZE}
+        swept.setdefault(bulk_free.name, set()).update(names)
+    return swept
 
 
 def is_allocators_region(image: Image, site: int) -> bool:

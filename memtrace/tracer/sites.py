@@ -1,6 +1,7 @@
 """What a site's stack says about who made the call."""
 
 import re
+from collections.abc import Iterable
 from itertools import takewhile
 
 from memtrace.binary.demangle import demangle_all
@@ -9,7 +10,7 @@ from memtrace.capture.guard.library import SONAME as GUARD
 from memtrace.capture.image import Image
 from memtrace.capture.stacks import Location, RawStack
 from memtrace.process.modules import Module
-from memtrace.tracer.coverage import is_allocators_region, may_be_gone
+from memtrace.tracer.coverage import is_allocators_region, swept_functions
 
 _RUNTIMES = (
     "libc.so",
@@ -47,9 +48,15 @@ def is_loaders(image: Image, site: int) -> bool:
     return all(allocator.elf is not loader.elf for allocator in image.allocators)
 
 
-def is_pinned(image: Image, site: int) -> bool:
+def pinned_among(image: Image, sites: Iterable[int]) -> list[int]:
+    """The sites whose blocks are never leaks."""
+    swept = {name for names in swept_functions(image).values() for name in names}
+    return [s for s in sites if image.stacks[s].allocator in swept or _is_kept_unseen(image, s)]
+
+
+def _is_kept_unseen(image: Image, site: int) -> bool:
     """The loader keeps some blocks in ways that no scan sees, and tcmalloc drops one of its own."""
-    if is_loaders(image, site) or may_be_gone(image, site) or is_allocators_region(image, site):
+    if is_loaders(image, site) or is_allocators_region(image, site):
         return True
     return any(
         location.elf

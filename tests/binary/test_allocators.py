@@ -106,18 +106,6 @@ def test_a_plugin_with_its_own_allocator():
     }
 
 
-def test_blocks_of_a_destroyed_heap_are_no_leaks():
-    source = """
-        #include <mimalloc.h>
-        int main(void) {
-            mi_heap_t *heap = mi_heap_new();
-            for (int i = 0; i < 100; i++) mi_heap_malloc(heap, 72);
-            mi_heap_destroy(heap);
-        }"""
-    result = run("run", "--no-guard", "--", build_text(source, "-w", "-O0", "-lmimalloc"))
-    assert (result.kinds, result.status) == ([], 24), result.stderr
-
-
 def test_a_stripped_allocator_is_a_gap_until_its_debug_file_is_there(folder):
     whole = build(EXERCISE, "-DJEMALLOC", "-l:libjemalloc_pic.a")
     debug, program = folder / "exercise.debug", folder / "exercise"

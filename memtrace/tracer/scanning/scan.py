@@ -31,7 +31,7 @@ from memtrace.process.memory import Words
 from memtrace.tracer.scanning import glibc, roots
 from memtrace.tracer.scanning.slack import with_slack
 from memtrace.tracer.scanning.trimming import trimmed
-from memtrace.tracer.sites import is_pinned
+from memtrace.tracer.sites import pinned_among
 
 Candidates = NDArray[np.uint64]
 
@@ -146,9 +146,9 @@ class Scanner:
         for thread in self._threads:
             graph.add_roots(thread.values, register_origin(thread.thread))
         graph.add_roots(self._held_by_kernel, PINNED)
-        is_pinned_site = np.bincount(blocks["site"]) > 0
-        for site in np.flatnonzero(is_pinned_site).tolist():
-            is_pinned_site[site] = is_pinned(self._image, site)
+        counts = np.bincount(blocks["site"])
+        is_pinned_site = np.zeros(len(counts), bool)
+        is_pinned_site[pinned_among(self._image, np.flatnonzero(counts).tolist())] = True
         pinned = is_pinned_site[blocks["site"]]
         graph.add_roots(np.ascontiguousarray(blocks["address"][pinned]), PINNED)
         stacks = roots.stack_mappings(self._mappings, self._threads)
