@@ -27,6 +27,7 @@ class StackTable:
     def __init__(self) -> None:
         self._stacks = [RawStack((), True, None)]  # NO_SITE
         self.perf_maps: dict[int, PerfMap] = {}  # for each address that is in no file
+        self.called: set[str | None] = set()  # the `allocator` of every site
         self._numbers = {self._stacks[0]: 0}
         # Past half of this, new stacks are cut short, so that recursion cannot fill the table.
         self.most = math.inf
@@ -46,4 +47,5 @@ class StackTable:
         number = self._numbers.setdefault(stack, len(self._stacks))
         if number == len(self._stacks):
             self._stacks.append(stack)
+            self.called.add(stack.allocator)
         return number

@@ -43,7 +43,7 @@ def swept_functions(image: Image) -> dict[str, set[str]]:
         if not any(map(bulk_free.makes_default, files)):
             names = set(filter(bulk_free.chosen_by.fullmatch, names))
             # A block that is resized in place stays in its heap.
-            if any(image.stacks[site].allocator in names for site in range(len(image.stacks))):
+            if names & image.stacks.called:
                 names |= {each.name for each in allocator.functions if each.role is Role.RESIZE}
         swept.setdefault(bulk_free.name, set()).update(names)
     return swept
