@@ -146,9 +146,6 @@ class RingSource(Source):
             paused = None
         return bool(self.keeper.resume(image.pid) and paused) and old not in self.keeper.departures
 
-    def count_loss(self, watch: Watch) -> None:
-        self.program.slots["lost"][watch.slot] += 1
-
     def drain(self) -> Iterator[tuple[Image, Events]]:
         reusable = [watch for watch in self._retired if watch.links.closed]
         watches = list(self._by_slot.values())

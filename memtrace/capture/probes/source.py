@@ -64,11 +64,14 @@ class ProbeSource(RingSource):
             found = self._probe_new_modules(watch)
         except UntraceableError as error:
             image.gaps.append(f"an allocator was not traced: {error}")
-            self.count_loss(watch)
+            self._count_loss(watch)
             return
         blocked = int(procfs.status(thread).get("SigBlk", "0"), 16) >> HOLD_SIGNAL - 1 & 1
         if found and had_one and blocked:  # the thread went on, and may have used it already
-            self.count_loss(watch)
+            self._count_loss(watch)
+
+    def _count_loss(self, watch: Watch) -> None:
+        self.program.slots["lost"][watch.slot] += 1
 
     def _probe_new_modules(self, watch: Watch) -> bool:
         image = watch.ids.image
